@@ -1,0 +1,31 @@
+"""NoisyNet layers for MXNet Gluon."""
+
+import numpy as _numpy
+
+# MXNet reads `numpy.bool`, which NumPy 1.24 removed, and Python 3.12 has no older NumPy.
+vars(_numpy).setdefault("bool", bool)
+
+from .article import load_article_parameters
+from .control import fresh_noise, hold_noise, no_noise, resample_noise
+from .convert import to_dense, to_noisy
+from .device import try_gpu
+from .diagnostics import sigma_bar
+from .export import export, export_onnx
+from .layer import Noisy
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Noisy",
+    "export",
+    "export_onnx",
+    "fresh_noise",
+    "hold_noise",
+    "load_article_parameters",
+    "no_noise",
+    "resample_noise",
+    "sigma_bar",
+    "to_dense",
+    "to_noisy",
+    "try_gpu",
+]

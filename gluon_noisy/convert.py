@@ -1,0 +1,174 @@
+"""Copies of a network with Dense turned into Noisy, and back."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Callable
+
+import mxnet as mx
+from mxnet.gluon import Block, HybridBlock, Parameter, nn
+
+from . import _gluon
+from ._checks import check_choice, check_initialised
+from .formulas import Weights, noisy_weights
+from .layer import Noisy, blocks_by_path, noisy_layers
+
+_Copies = dict[Parameter, Parameter]
+_NOISY_OPTIONS = (
+    "noisy_distribution",
+    "sigma_init",
+    "per_sample",
+    "weight_initializer",
+    "bias_initializer",
+)
+
+
+def to_noisy(net: Block, select: str | re.Pattern[str] | None = None, **noisy_options: Any) -> Any:
+    """Return a copy of `net` in which ``nn.Dense`` layers are `Noisy`, with their weights as μ.
+
+    Parameters
+    ----------
+    net : Block
+        An initialised network with no deferred shapes. It is left as it was.
+    select : str, optional
+        A regular expression that must match from the start of a layer's path, such as
+        ``"head"`` for ``"head.0"``. The default converts every Dense.
+    **noisy_options
+        Passed to `Noisy`: `noisy_distribution`, `sigma_init`, `per_sample`.
+    """
+    for option in noisy_options:
+        check_choice("an option of to_noisy", option, _NOISY_OPTIONS)
+    layers = _selected_dense_layers(net, select)
+    sigmas: dict[str, Parameter] = {}
+
+    def convert(dense: nn.Dense, copies: _Copies) -> Noisy:
+        units, in_units = dense.weight.shape
+        options = {**_gluon.dense_options(dense), **noisy_options}
+        noisy = Noisy(
+            units, in_units=in_units, dtype=dense.weight.dtype, prefix=dense.prefix, **options
+        )
+        if not sigmas:
+            sigmas.update({p.name: p for p in copies.values()})
+        for name in _mean_names(dense):
+            mean = copies[getattr(dense, name)]
+            mean.init = getattr(noisy, name).init
+            _gluon.set_parameter(noisy, name, mean)
+            # Tied means get a tied σ.
+            sigma_name = f"{mean.name}_sigma"
+            if sigma_name not in sigmas:
+                init = getattr(noisy, f"{name}_sigma").init
+                sigmas[sigma_name] = _parameter_like(mean, sigma_name, init)
+            _gluon.set_parameter(noisy, f"{name}_sigma", sigmas[sigma_name])
+        return noisy
+
+    return copy_with(net, layers, convert)
+
+
+def to_dense(net: Block, noise: str = "off") -> Any:
+    """Return a copy of `net` in which every `Noisy` is a stock ``nn.Dense``.
+
+    Parameters
+    ----------
+    net : Block
+        An initialised network with no deferred shapes. It is left as it was.
+    noise : {"off", "held"}
+        "off" keeps the means. "held", inside `hold_noise`, bakes the held draw into the weights.
+    """
+    check_choice("noise", noise, ("off", "held"))
+    layers = list(dict.fromkeys(noisy_layers(net).values()))
+    for layer in layers:
+        if not _computes_like(layer, Noisy):
+            raise ValueError(
+                f"{layer.name} is a {type(layer).__name__}, whose own forward no Dense can "
+                "replace: make Noisy a child of that block instead of its base class"
+            )
+    if noise == "held":
+        _check_held(layers)
+    owners = [p for block in set(blocks_by_path(net).values()) for p in block.params.values()]
+
+    def convert(noisy: Noisy, copies: _Copies) -> nn.Dense:
+        spec = noisy.spec
+        dense = nn.Dense(
+            spec.units, use_bias=spec.use_bias, flatten=spec.flatten, prefix=noisy.prefix
+        )
+        baked = noise == "held" and noisy.noise_state.mode == "held"
+        values = _held_weights(noisy) if baked else (None, None)
+        for name, value in zip(_mean_names(noisy), values):
+            source = getattr(noisy, name)
+            mean = copies[source]
+            if value is not None:
+                if owners.count(source) > 1:  # tied layers hold different draws
+                    mean = _gluon.copy_parameter(mean)
+                    mean.name = f"{noisy.prefix}held{layers.index(noisy)}_{name}"
+                mean.set_data(value.as_np_ndarray() if mx.util.is_np_array() else value)
+            mean.init = getattr(dense, name).init
+            _gluon.set_parameter(dense, name, mean)
+        return dense
+
+    return copy_with(net, layers, convert)
+
+
+def copy_with(
+    net: Block, layers: list[Any], convert: Callable[[Any, _Copies], HybridBlock] | None = None
+) -> Any:
+    """Copy `net`, with each of `layers` replaced by what `convert` makes of it."""
+    parameters = {p for block in blocks_by_path(net).values() for p in block.params.values()}
+    check_initialised(sorted(parameters, key=lambda p: p.name))
+    copies = {p: _gluon.copy_parameter(p) for p in parameters}
+    with mx.autograd.pause():
+        replacements = {x: convert(x, copies) for x in layers} if convert else {}
+    for old, new in replacements.items():
+        if old.act is not None:
+            new.act = _gluon.copy_network(old.act, copies, {})
+        _gluon.inherit_settings(new, old)
+    return _gluon.copy_network(net, copies, replacements)
+
+
+def _computes_like(block: Block, base: type[HybridBlock]) -> bool:
+    """Whether `block` is a `base`, or a subclass that leaves the computation alone."""
+    return isinstance(block, base) and all(
+        getattr(type(block), name) is getattr(base, name) for name in ("forward", "hybrid_forward")
+    )
+
+
+def _mean_names(layer: nn.Dense | Noisy) -> list[str]:
+    return ["weight"] if layer.bias is None else ["weight", "bias"]
+
+
+def _selected_dense_layers(net: Block, select: str | re.Pattern[str] | None) -> list[nn.Dense]:
+    dense = {path: x for path, x in blocks_by_path(net).items() if _computes_like(x, nn.Dense)}
+    if not dense:
+        raise ValueError("net has no nn.Dense layer to convert")
+    try:
+        pattern = re.compile("" if select is None else select)
+    except (re.error, TypeError) as error:
+        raise ValueError(f"select={select!r} is not a regular expression: {error}") from None
+    selected = [layer for path, layer in dense.items() if pattern.match(path)]
+    if not selected:
+        raise ValueError(f"select={select!r} matches none of the Dense layers: {list(dense)}")
+    return list(dict.fromkeys(selected))
+
+
+def _parameter_like(mean: Parameter, name: str, init: mx.init.Initializer) -> Parameter:
+    sigma = Parameter(name, mean.grad_req, mean.shape, mean.dtype, mean.lr_mult, mean.wd_mult, init)
+    sigma.initialize(ctx=mean.list_ctx())
+    return sigma
+
+
+def _check_held(layers: list[Noisy]) -> None:
+    modes = {layer.noise_state.mode for layer in layers}
+    if "held" not in modes or "fresh" in modes:
+        raise ValueError("noise='held' needs held noise: call this inside `with hold_noise(net):`")
+    if any(layer.noise_state.rows is not None for layer in layers):
+        raise ValueError(
+            "noise='held' needs one draw for the whole batch: use hold_noise(net) without rows="
+        )
+
+
+def _held_weights(layer: Noisy) -> tuple[mx.nd.NDArray, mx.nd.NDArray | None]:
+    ctx = layer.weight.list_ctx()[0]
+    parameters = (layer.weight, layer.weight_sigma, layer.bias, layer.bias_sigma)
+    weights = Weights(*(p if p is None else p.data(ctx).as_nd_ndarray() for p in parameters))
+    return noisy_weights(
+        mx.nd, layer.spec, weights, layer.noise_state.held(ctx, layer.weight.dtype)
+    )

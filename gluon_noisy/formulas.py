@@ -1,0 +1,153 @@
+"""Ways to compute ``(μw + σw ⊙ εw) x + μb + σb ⊙ εb``, and the choice between them.
+
+Given the same draw they all give the same result, up to rounding. Each takes `x` as its first
+operand, so that a graph, which runs depth first, draws noise in the order that Python does.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Callable, NamedTuple
+
+import numpy as np
+
+from .noise import Draw, NoiseState, Shape, Spec, Tensor, normal_like, signed_sqrt, tiny
+
+# Where the formulas' times cross on a CPU.
+_BUILD_WEIGHTS_FROM_ROWS = 56
+_BUILD_WEIGHTS_FROM_ROWS_IN_TRAINING = 16
+_ROW_BY_ROW_UP_TO_ROWS = 3
+_ROW_BY_ROW_FROM_WEIGHTS = 2**19
+
+
+class Weights(NamedTuple):
+    weight: Tensor
+    weight_sigma: Tensor
+    bias: Tensor | None
+    bias_sigma: Tensor | None
+
+
+class Plan(NamedTuple):
+    """All that decides a layer's graph: equal plans may share one."""
+
+    formula: Callable[[Any, Plan, Tensor, Weights, Draw], Tensor]
+    spec: Spec
+    dtype: Any
+    source: str | None  # of the draw that the formula takes: "fresh", "held" or None
+    held_rows: int | None = None
+    is_matrix: bool = False  # x is known to have two axes
+    split_rows: int = 0
+
+
+def choose(spec: Spec, dtype: Any, state: NoiseState, shape: Shape | None, training: bool) -> Plan:
+    """The fastest plan for an input of this shape.
+
+    With no shape, the portable plan: it takes any input, and stays right in any executor.
+    """
+    if state.mode == "off":
+        formula = means_with_zero_gradient if training or shape is None else means
+        return Plan(formula, spec, dtype, None)
+    if state.mode == "fresh" and spec.per_sample:
+        formula = factorised_per_sample if spec.factorised else independent_per_sample
+        return Plan(formula, spec, dtype, None, is_matrix=shape is not None and len(shape) == 2)
+    if not spec.factorised:
+        return Plan(independent_portable if shape is None else built, spec, dtype, state.mode)
+    if shape is None:
+        return Plan(two_products, spec, dtype, state.mode, state.rows)
+
+    is_matrix = len(shape) == 2
+    rows = shape[0] if is_matrix else int(np.prod(shape)) // spec.in_units
+    if state.rows is None:
+        if rows >= (_BUILD_WEIGHTS_FROM_ROWS_IN_TRAINING if training else _BUILD_WEIGHTS_FROM_ROWS):
+            return Plan(built, spec, dtype, state.mode)
+        if (
+            1 < rows <= _ROW_BY_ROW_UP_TO_ROWS
+            and is_matrix
+            and not training
+            and spec.units * spec.in_units >= _ROW_BY_ROW_FROM_WEIGHTS
+            and np.dtype(dtype) == np.float32
+        ):
+            return Plan(two_products, spec, dtype, state.mode, None, True, split_rows=rows)
+    return Plan(two_products, spec, dtype, state.mode, state.rows, is_matrix)
+
+
+def _linear(F: Any, plan: Plan, x: Tensor, weight: Tensor, bias: Tensor, name: str) -> Tensor:
+    options = {"no_bias": bias is None, "num_hidden": plan.spec.units, "flatten": plan.spec.flatten}
+    if not plan.split_rows:
+        return F.FullyConnected(x, weight, bias, name=name, **options)
+    # A product with one row streams the weights; one with two rows repacks them first.
+    rows = F.split(x, plan.split_rows, axis=0)
+    return F.concat(*(F.FullyConnected(row, weight, bias, **options) for row in rows), dim=0)
+
+
+def _features_last(F: Any, plan: Plan, x: Tensor) -> Tensor:
+    return F.flatten(x) if plan.spec.flatten and not plan.is_matrix else x
+
+
+def means(F: Any, plan: Plan, x: Tensor, w: Weights, draw: Draw = ()) -> Tensor:
+    return _linear(F, plan, x, w.weight, w.bias, "fwd")
+
+
+def means_with_zero_gradient(F: Any, plan: Plan, x: Tensor, w: Weights, draw: Draw) -> Tensor:
+    """Reads only the shape of σ, which keeps it in the graph; `Trainer` needs its gradient."""
+    y = means(F, plan, x, w)
+    for sigma in (w.weight_sigma, w.bias_sigma):
+        if sigma is not None:
+            y = F.reshape_like(y, sigma, lhs_begin=-1, rhs_begin=0, rhs_end=1)
+    return y
+
+
+def noisy_weights(F: Any, spec: Spec, w: Weights, draw: Draw) -> tuple[Tensor, Tensor | None]:
+    """``μ + σ ⊙ ε`` for the weight and for the bias."""
+    weight_noise, bias_noise = draw[0], draw[-1]
+    if spec.factorised:
+        # FullyConnected is MXNet's fastest outer product.
+        columns = [factor.reshape((-1, 1)) for factor in reversed(draw)]
+        weight_noise = F.FullyConnected(*columns, no_bias=True, num_hidden=spec.in_units)
+    # The temporary comes first, so that each operator can work in place.
+    weight = weight_noise * w.weight_sigma + w.weight
+    return weight, None if w.bias is None else bias_noise * w.bias_sigma + w.bias
+
+
+def built(F: Any, plan: Plan, x: Tensor, w: Weights, draw: Draw) -> Tensor:
+    """One product. Not portable: `Module` and MKLDNN graphs would freeze the first weights."""
+    return _linear(F, plan, x, *noisy_weights(F, plan.spec, w, draw), "fwd")
+
+
+def independent_portable(F: Any, plan: Plan, x: Tensor, w: Weights, draw: Draw) -> Tensor:
+    mean = means(F, plan, x, w)
+    noise = F.dot(_features_last(F, plan, x), draw[0] * w.weight_sigma, transpose_b=True)
+    y = mean + F.reshape_like(noise, mean)
+    return y if w.bias is None else F.broadcast_add(y, draw[1] * w.bias_sigma)
+
+
+def two_products(F: Any, plan: Plan, x: Tensor, w: Weights, draw: Draw) -> Tensor:
+    """``μ x + f(a) ⊙ (σ (x ⊙ f(b)))``: factorised noise without a q×p temporary."""
+    mean = means(F, plan, x, w)
+    by_sequence = plan.held_rows is not None and not plan.spec.flatten and not plan.is_matrix
+    if by_sequence:
+        x = x.reshape((0, -1, plan.spec.in_units))
+        draw = tuple(F.expand_dims(factor, 1) for factor in draw)
+    scaled = F.broadcast_mul(_features_last(F, plan, x), draw[0])
+    noise = F.broadcast_mul(
+        _linear(F, plan, scaled, w.weight_sigma, w.bias_sigma, "sigma"), draw[1]
+    )
+    # `add_n` skips the MKLDNN dispatch that `+` pays for.
+    return F.add_n(mean, F.reshape_like(noise, mean) if by_sequence else noise)
+
+
+def factorised_per_sample(F: Any, plan: Plan, x: Tensor, w: Weights, draw: Draw) -> Tensor:
+    def scale(value: Tensor) -> Tensor:
+        return value * signed_sqrt(F, normal_like(F, value, plan.dtype), plan.dtype)
+
+    mean = means(F, plan, x, w)
+    scaled = scale(_features_last(F, plan, x))
+    return F.add_n(mean, scale(_linear(F, plan, scaled, w.weight_sigma, w.bias_sigma, "sigma")))
+
+
+def independent_per_sample(F: Any, plan: Plan, x: Tensor, w: Weights, draw: Draw) -> Tensor:
+    """For one row, each output is Gaussian with variance ``σw² x² + σb²``: draw it directly."""
+    mean = means(F, plan, x, w)
+    bias_variance = None if w.bias_sigma is None else F.square(w.bias_sigma)
+    variance = _linear(F, plan, F.square(x), F.square(w.weight_sigma), bias_variance, "variance")
+    deviation = F.sqrt(variance + tiny(plan.dtype))
+    return F.add_n(mean, deviation * normal_like(F, mean, plan.dtype))

@@ -1,0 +1,130 @@
+"""The two noise laws, and the state that says which noise a layer uses."""
+
+from __future__ import annotations
+
+from functools import lru_cache, partial
+from typing import Any, Callable, NamedTuple
+
+import mxnet as mx
+import numpy as np
+
+Shape = tuple[int, ...]
+Tensor = Any  # an NDArray or a Symbol, to match F
+
+# Factorised: (f(b), f(a)), for the inputs and the outputs.
+# Independent: (εw, εb), or (εw,) without a bias.
+Draw = tuple[Tensor, ...]
+
+
+class Spec(NamedTuple):
+    """The settings of a layer that never change."""
+
+    units: int
+    in_units: int
+    use_bias: bool
+    flatten: bool
+    factorised: bool
+    per_sample: bool
+
+
+def tiny(dtype: Any) -> float:
+    """An offset that keeps a square root's slope finite at 0 and is lost in rounding elsewhere."""
+    return max(1e-30, float(np.finfo(dtype).tiny))
+
+
+def signed_sqrt(F: Any, x: Tensor, dtype: Any) -> Tensor:
+    """The paper's f. `sign` costs as much as the root, so it is avoided."""
+    return x * F.rsqrt(F.abs(x) + tiny(dtype))
+
+
+def normal(F: Any, shape: Shape, dtype: Any, ctx: mx.Context | None = None) -> Tensor:
+    # The NumPy-style operator takes half the time of `F.random.normal`. An empty context keeps
+    # the device out of the graph.
+    return F.np.random.normal(size=shape, dtype=dtype, ctx=ctx or "").as_nd_ndarray()
+
+
+def normal_like(F: Any, like: Tensor, dtype: Any) -> Tensor:
+    zeros = F.BlockGrad(F.zeros_like(like)).as_np_ndarray()
+    ctx = like.ctx if F is mx.nd else ""
+    return F.BlockGrad(F.np.random.normal(zeros, dtype=dtype, ctx=ctx).as_nd_ndarray())
+
+
+def draw_shapes(spec: Spec, rows: int | None) -> list[Shape]:
+    if spec.factorised:
+        batch = () if rows is None else (rows,)
+        return [(*batch, spec.in_units), (*batch, spec.units)]
+    return [(spec.units, spec.in_units)] + [(spec.units,)] * spec.use_bias
+
+
+def _draw(
+    F: Any, spec: Spec, dtype: Any, rows: int | None, sample: Callable[[Shape], Tensor]
+) -> Draw:
+    shapes = draw_shapes(spec, rows)
+    if not spec.factorised:
+        return tuple(sample(shape) for shape in shapes)
+    batch = shapes[0][:-1]
+    factors = signed_sqrt(F, sample((*batch, spec.in_units + spec.units)), dtype)
+    return tuple(F.split_v2(factors, (spec.in_units,), axis=len(batch)))
+
+
+def draw_symbols(spec: Spec, dtype: Any, rows: int | None = None) -> Draw:
+    """Symbols that take a new draw from MXNet's stream each time their graph runs."""
+    return _draw(mx.sym, spec, dtype, rows, partial(normal, mx.sym, dtype=dtype))
+
+
+def draw_arrays(spec: Spec, dtype: Any, ctx: mx.Context, rows: int | None = None) -> Draw:
+    """A new draw from MXNet's stream: the same numbers that `draw_symbols` would get."""
+    if not spec.factorised:
+        return _draw(mx.nd, spec, dtype, rows, partial(normal, mx.nd, dtype=dtype, ctx=ctx))
+    sampler, anchor = _factor_sampler(spec, dtype, ctx, rows)
+    recording = mx.autograd.set_recording(False)
+    try:
+        return tuple(sampler(anchor))
+    finally:
+        mx.autograd.set_recording(recording)
+
+
+@lru_cache(maxsize=256)
+def _factor_sampler(spec: Spec, dtype: Any, ctx: mx.Context, rows: int | None) -> tuple[Any, Any]:
+    """Six small operators as one call. A graph runs where its input lives, so it gets one."""
+    inputs, outputs = draw_symbols(spec, dtype, rows)
+    graph = mx.sym.Group([inputs, mx.sym.reshape_like(outputs, mx.sym.var("anchor"))])
+    return mx.nd.CachedOp(graph), mx.nd.zeros(draw_shapes(spec, rows)[1], ctx, dtype)
+
+
+def draw_seeded(
+    spec: Spec, dtype: Any, ctx: mx.Context, rows: int | None, generator: np.random.Generator
+) -> Draw:
+    """A draw from `generator`. MXNet's stream cannot be saved, so seeding it would disturb it."""
+
+    def sample(shape: Shape) -> mx.nd.NDArray:
+        return mx.nd.array(generator.standard_normal(shape, dtype=np.float32), ctx, dtype)
+
+    with mx.autograd.pause():
+        return _draw(mx.nd, spec, dtype, rows, sample)
+
+
+class NoiseState:
+    """A layer's noise mode: "fresh", "off", or "held" with its draw.
+
+    A state never changes. Resampling makes a new one, so a recorded forward keeps its own noise.
+    """
+
+    def __init__(self, mode: str, draw: Draw = (), rows: int | None = None) -> None:
+        self.mode = mode
+        self.rows = rows
+        self._draw = draw
+        self._copies: dict[tuple[mx.Context, Any], Draw] = {}
+
+    def held(self, ctx: mx.Context, dtype: Any) -> Draw:
+        draw = self._copies.get((ctx, dtype))
+        if draw is None:
+            with mx.autograd.pause():
+                draw = tuple(x.as_in_context(ctx).astype(dtype, copy=False) for x in self._draw)
+            self._copies[ctx, dtype] = draw
+        # Two recordings that share a constant break each other's backward.
+        return tuple(x.detach() for x in draw) if mx.autograd.is_recording() else draw
+
+
+FRESH = NoiseState("fresh")
+OFF = NoiseState("off")

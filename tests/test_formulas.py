@@ -1,0 +1,133 @@
+"""Every formula gives the mathematics' outputs and gradients, on every execution path."""
+
+import itertools
+
+import mxnet as mx
+import numpy as np
+import pytest
+
+from gluon_noisy import Noisy, hold_noise, no_noise
+
+from helpers import (
+    EXECUTIONS,
+    TwoHeads,
+    assert_all_close,
+    assert_close,
+    batch,
+    execute,
+    layer,
+    noise_mode,
+    outputs_and_gradients,
+    randomise,
+    seeded_noise,
+    sequential,
+    values,
+)
+
+TOLERANCE = {"float32": 1e-5, "float64": 1e-12}
+
+
+@pytest.mark.parametrize("structure", ["layer", "chain", "two heads"])
+@pytest.mark.parametrize("mode", ["fresh", "per_sample", "held", "off"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_execution_paths_agree(kind, structure, mode, dtype):
+    for use_bias, flatten, activation in itertools.product(*[[True, False]] * 2, [None, "tanh"]):
+        options = {"noisy_distribution": kind, "per_sample": mode == "per_sample"}
+        first, second, third = (
+            Noisy(q, activation, use_bias, flatten, dtype, in_units=p, **options)
+            for p, q in [(6 if flatten else 3, 5), (5, 4), (5, 1)]
+        )
+        net = {
+            "layer": first,
+            "chain": sequential(first, second),
+            "two heads": TwoHeads(first, second, third),
+        }[structure]
+        randomise(net)
+        for rows in (2, 60):  # the formula changes with the batch size
+            x = batch(rows, 2, 3, dtype=dtype)
+            results = []
+            for execution in EXECUTIONS:
+                execute(net, execution)
+                mx.random.seed(3)
+                with noise_mode(net, mode):
+                    results.append(outputs_and_gradients(net, x) + outputs_and_gradients(net, x))
+            assert_all_close(results[1], results[0], TOLERANCE[dtype])
+            assert_all_close(results[2], results[0], TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("rows", [1, 5, 20, 70])
+@pytest.mark.parametrize("mode", ["held", "off"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_outputs_and_gradients_match_numpy(kind, execution, rows, mode, dtype):
+    net = execute(layer(kind, dtype=dtype), execution)
+    x = batch(rows, 4, dtype=dtype)
+    mean, sigma, bias, bias_sigma = values(net)
+    noise = seeded_noise(np.random.default_rng(7), kind, 3, 4)
+    weight_noise, bias_noise = (e * (mode == "held") for e in noise)
+    weight = mean + sigma * weight_noise
+    y = x.asnumpy() @ weight.T + bias + bias_sigma * bias_noise
+    d_weight, d_bias = y.T @ x.asnumpy(), y.sum(0)
+    expected = [y, y @ weight, d_weight, d_weight * weight_noise, d_bias, d_bias * bias_noise]
+    with noise_mode(net, mode):
+        assert_all_close(outputs_and_gradients(net, x), expected, TOLERANCE[dtype])
+        assert_close(net(x), y, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("rows", [2, 3, 4])
+def test_a_few_rows_through_a_large_layer_match_numpy(execution, rows):
+    net = execute(layer("factorised", 512, 1024), execution)
+    x = batch(rows, 1024)
+    mean, sigma, bias, bias_sigma = values(net)
+    weight_noise, bias_noise = seeded_noise(np.random.default_rng(7), "factorised", 512, 1024)
+    with hold_noise(net, seed=7):
+        y = net(x)
+    assert_close(y, x.asnumpy() @ (mean + sigma * weight_noise).T + bias + bias_sigma * bias_noise)
+
+
+@pytest.mark.parametrize("rows", [2, 17])
+@pytest.mark.parametrize("mode", ["fresh", "per_sample", "held"])
+def test_gradients_match_finite_differences(kind, execution, mode, rows):
+    net = layer(kind, 2, 3, activation="tanh", dtype="float64", per_sample=mode == "per_sample")
+    execute(net, execution)
+    x = batch(rows, 3, dtype="float64")
+
+    def loss():
+        mx.random.seed(5)
+        return (net(x).asnumpy() ** 2).sum() / 2
+
+    with noise_mode(net, mode):
+        mx.random.seed(5)
+        gradients = outputs_and_gradients(net, x)[1:]
+        for array, gradient in zip([x, *(p.data() for p in net.params.values())], gradients):
+            centre = array.asnumpy()
+            direction = np.random.default_rng(0).normal(size=centre.shape)
+            losses = []
+            for step in (1e-6, -1e-6, 0):
+                array[:] = centre + step * direction
+                losses.append(loss())
+            slope = (losses[0] - losses[1]) / 2e-6
+            assert slope == pytest.approx((gradient * direction).sum(), rel=1e-6, abs=1e-8)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_zero_row_has_finite_gradients(kind, execution, dtype):
+    net = execute(layer(kind, use_bias=False, per_sample=True, dtype=dtype), execution)
+    x = mx.nd.zeros((2, 4), dtype=dtype)
+    x.attach_grad()
+    with mx.autograd.record():
+        y = net(x)
+    y.backward()
+    assert_close(y, np.zeros((2, 3)), 1e-12)
+    for gradient in (x.grad, net.weight.grad(), net.weight_sigma.grad()):
+        assert np.isfinite(gradient.asnumpy()).all()
+
+
+def test_no_noise_overwrites_an_earlier_sigma_gradient(kind, execution):
+    net = execute(layer(kind), execution)
+    trainer = mx.gluon.Trainer(net.collect_params(), "sgd")
+    assert outputs_and_gradients(net, batch(2, 4))[3].any()
+    before = values(net)
+    with no_noise(net):
+        outputs_and_gradients(net, batch(2, 4))
+    trainer.step(1)
+    assert [(a != b).any() for a, b in zip(before, values(net))] == [True, False, True, False]

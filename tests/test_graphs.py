@@ -1,0 +1,195 @@
+"""Cached graphs follow the noise mode, and Gluon's own export stays right."""
+
+import gc
+import weakref
+
+import mxnet as mx
+import numpy as np
+import pytest
+from mxnet.gluon import nn
+
+from gluon_noisy import Noisy, hold_noise, no_noise, resample_noise
+
+from helpers import (
+    assert_close,
+    batch,
+    chain,
+    differ,
+    execute,
+    layer,
+    noise_mode,
+    output_variance,
+    run_stock_mxnet,
+    sequential,
+)
+
+X = batch(2, 4)
+
+
+class Counting(nn.HybridBlock):
+    def __init__(self, body):
+        super().__init__(prefix="")
+        self.body, self.traces = body, 0
+
+    def hybrid_forward(self, F, x):
+        self.traces += 1
+        return self.body(x)
+
+
+def test_a_mode_that_was_used_before_is_not_traced_again(kind):
+    net = execute(Counting(chain(kind)), "static")
+    for rows in (1, 2, 3):
+        for mode in ("held", "fresh", "off"):
+            with noise_mode(net, mode, seed=rows):
+                net(batch(rows, 4))
+        assert net.traces == 3
+
+
+def test_two_parents_of_one_layer_both_obey(kind):
+    shared = layer(kind)
+    parents = [execute(sequential(shared), "hybridized") for _ in range(2)]
+    assert differ(parents[0](X), parents[1](X))
+    with hold_noise(parents[0]):
+        assert_close(parents[0](X), parents[1](X), 0)
+
+
+def test_a_layer_added_after_hybridize_obeys(kind):
+    net = execute(chain(kind), "hybridized")
+    net(X)
+    net.add(layer(kind, 2, 3))
+    assert net(X).shape == (2, 2)
+    with no_noise(net):
+        assert_close(net(X), net(X), 0)
+
+
+def test_a_plain_block_around_hybridized_children_obeys(kind):
+    net = nn.Sequential()
+    net.add(chain(kind), nn.Lambda("relu"))
+    net.hybridize()
+    net(X)
+    with hold_noise(net):
+        assert_close(net(X), net(X), 0)
+
+
+def test_a_dropped_network_is_collected(kind):
+    shared = layer(kind)
+    net = execute(Counting(shared), "static")
+    with hold_noise(net):
+        net(X)
+    reference = weakref.ref(net)
+    del net
+    gc.collect()
+    assert reference() is None
+
+
+def test_noise_works_after_a_data_dependent_shape(kind):
+    class Masked(Counting):
+        def hybrid_forward(self, F, x, mask):
+            return self.body(F.contrib.boolean_mask(x, mask))
+
+    net, arguments = Masked(layer(kind)), (batch(3, 4), mx.nd.array([1, 0, 1]))
+    with hold_noise(net):
+        expected = net(*arguments)
+        assert_close(execute(net, "hybridized")(*arguments), expected)
+
+
+@pytest.mark.skipif(not hasattr(nn.Block, "save"), reason="needs MXNet 1.9")
+def test_a_restored_architecture_is_not_frozen(kind, tmp_path):
+    saved = execute(chain(kind), "hybridized")
+    with no_noise(saved):
+        expected = saved(X)
+        saved.save(str(tmp_path / "net"))
+    net = chain(kind)
+    net.load(str(tmp_path / "net"))
+    assert differ(net(X), net(X))
+    with no_noise(net):
+        assert_close(net(X), expected)
+
+
+def test_a_bare_symbol_refuses_held_noise(kind):
+    net = layer(kind)
+    assert net(mx.sym.var("data")).infer_shape(data=(7, 4))[1] == [(7, 3)]
+    with hold_noise(net), pytest.raises(ValueError, match="noise='held'"):
+        net(mx.sym.var("data"))
+
+
+@pytest.mark.parametrize("mode", ["held", "off"])
+def test_gluon_export_takes_the_current_mode_without_a_forward(kind, mode, tmp_path):
+    net, prefix = execute(chain(kind), "static"), str(tmp_path / "net")
+    net(batch(100, 4))
+    with noise_mode(net, mode):
+        net.export(prefix)
+        loaded = nn.SymbolBlock.imports(f"{prefix}-symbol.json", "data", f"{prefix}-0000.params")
+        assert_close(loaded(X), net(X))
+    assert differ(net(X), net(X))
+
+
+SAMPLE_EXPORT = """
+prefix = sys.argv[1]
+x = mx.nd.load(prefix + ".input")[0]
+block = mx.gluon.SymbolBlock.imports(prefix + "-symbol.json", "data", prefix + "-0000.params")
+symbol, arguments, auxiliary = mx.model.load_checkpoint(prefix, 0)
+module = mx.mod.Module(symbol, label_names=None)
+module.bind([("data", x.shape)], for_training=False)
+module.set_params(arguments, auxiliary)
+def predict(x):
+    module.forward(mx.io.DataBatch([x]))
+    return module.get_outputs()[0]
+np.save(prefix, [[run(x).asnumpy() for _ in range(4000)] for run in (block, predict)])
+"""
+
+
+@pytest.mark.parametrize("per_sample", [False, True])
+def test_exported_weight_noise_has_the_right_variance_in_stock_mxnet(kind, per_sample, tmp_path):
+    noisy = layer(kind, use_bias=False, per_sample=per_sample)
+    net, prefix = execute(sequential(noisy), "static"), str(tmp_path / "net")
+    net(batch(100, 4))  # a batch for which the graph in use builds its weights
+    net.export(prefix)
+    mx.nd.save(f"{prefix}.input", [X])
+    run_stock_mxnet(SAMPLE_EXPORT, prefix)
+    for outputs in np.load(f"{prefix}.npy"):
+        np.testing.assert_allclose(outputs.var(0), output_variance(kind, noisy, X), rtol=0.12)
+
+
+@pytest.mark.skipif(not mx.runtime.Features().is_enabled("MKLDNN"), reason="needs MKLDNN")
+def test_mkldnn_partitioning_does_not_freeze_the_noise(kind):
+    noisy = layer(kind, use_bias=False)
+    net, x = execute(sequential(noisy), "static"), batch(60, 4)
+    net(x)
+    net.optimize_for(x, backend="MKLDNN", static_alloc=True, static_shape=True)
+    outputs = np.stack([net(x).asnumpy() for _ in range(4000)])
+    np.testing.assert_allclose(outputs.var(0), output_variance(kind, noisy, x), rtol=0.15)
+    with hold_noise(net):
+        for _ in range(2):
+            assert_close(net(x), noisy(x))
+            resample_noise(net)
+
+
+def test_a_recurrent_loop_holds_its_noise(kind):
+    class Loop(Counting):
+        def hybrid_forward(self, F, x, state):
+            return F.contrib.foreach(lambda row, h: [self.body(row + h)] * 2, x, state)[0]
+
+    net, arguments = (
+        Loop(Noisy(4, "tanh", in_units=4, noisy_distribution=kind)),
+        (batch(3, 2, 4), X),
+    )
+    net.initialize()
+    with hold_noise(net):
+        expected = net(*arguments)
+        assert_close(execute(net, "hybridized")(*arguments), expected)
+
+
+def test_graphs_made_for_one_shape_do_not_block_another():
+    large = sequential(layer("factorised", 1024, 512), layer("factorised", 2, 1024))
+    net = execute(Counting(large), "static")
+
+    def visit_every_graph():
+        with hold_noise(net, rows=4):
+            net(batch(4, 512))
+        with hold_noise(net):
+            for rows in (2, 3, 5, 64):
+                assert_close(net(batch(rows, 512)), large[1](large[0](batch(rows, 512))))
+        return net.traces
+
+    assert visit_every_graph() == visit_every_graph()
