@@ -1,0 +1,12 @@
+"""The paper's agents, written on gluon_noisy's public API. They need the ``agents`` extra."""
+
+try:
+    from .evaluation import evaluate
+    from .training import train
+except ModuleNotFoundError as error:
+    raise ImportError(
+        f"the agents need the agents extra ({error.name} is missing): "
+        "run `pip install '.[agents]'` in the gluon_noisy folder"
+    ) from error
+
+__all__ = ["evaluate", "train"]

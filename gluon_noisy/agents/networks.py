@@ -1,0 +1,114 @@
+"""The one network that all agents share."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from mxnet.gluon import HybridBlock, nn
+
+from .. import Noisy
+from .environments import is_image
+from .settings import Settings
+
+STATIC = {"static_alloc": True, "static_shape": True}
+
+
+class Network(HybridBlock):
+    """Maps float observations to one score for each action: Q-values, or A3C's logits."""
+
+    def __init__(self, env: Any, settings: Settings, per_sample: bool = False) -> None:
+        super().__init__()
+        self.dueling = settings.agent == "dueling"
+
+        def head(inputs: int, depth: int, outputs: int) -> nn.HybridSequential:
+            widths = [inputs, *[settings.hidden_units] * depth, outputs]
+            layers = nn.HybridSequential()
+            for p, q, activation in zip(widths, widths[1:], ["relu"] * depth + [None]):
+                layers.add(_linear(p, q, activation, settings, per_sample))
+            return layers
+
+        with self.name_scope():
+            self.torso = Torso(env.observation_space)
+            depth = 1 if is_image(env.observation_space) else 2
+            self.scores = head(self.torso.features, depth, int(env.action_space.n))
+            if settings.agent != "dqn":
+                self.value = head(self.torso.features, depth, 1)
+
+    def hybrid_forward(self, F: Any, observations: Any) -> Any:
+        features = self.torso(observations)
+        scores = self.scores(features)
+        if not self.dueling:
+            return scores
+        return F.broadcast_add(scores, self.value(features) - scores.mean(axis=1, keepdims=True))
+
+
+class Torso(HybridBlock):
+    """Scales bounded observations into [-1, 1], and runs convolutions over images."""
+
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        bound = np.maximum(abs(space.low.astype(float)), abs(space.high.astype(float)))
+        # A huge bound stands for "unbounded", not for the size of real values.
+        scale = 1 / np.where((bound > 0) & (bound <= 1000), bound, 1)
+        self.channels_last = is_image(space) and space.shape[0] >= space.shape[2]
+        self.features = math.prod(space.shape)
+        with self.name_scope():
+            self.scale = self.params.get_constant("scale", scale[None])
+            self.convolutions = nn.HybridSequential()
+            if is_image(space):
+                self._add_convolutions(*np.roll(space.shape, self.channels_last).tolist())
+
+    def _add_convolutions(self, channels: int, *sides: int) -> None:
+        atari, minatar = [(32, 8, 4), (64, 4, 2), (64, 3, 1)], [(16, 3, 1)]
+        for filters, kernel, stride in atari if min(sides) >= 36 else minatar:
+            self.convolutions.add(
+                nn.Conv2D(filters, kernel, stride, activation="relu", in_channels=channels)
+            )
+            channels, sides = filters, tuple((side - kernel) // stride + 1 for side in sides)
+        self.features = channels * math.prod(sides)
+
+    def hybrid_forward(self, F: Any, observations: Any, scale: Any) -> Any:
+        x = F.broadcast_mul(observations, scale)
+        return self.convolutions(x.transpose((0, 3, 1, 2)) if self.channels_last else x)
+
+
+def _linear(
+    p: int, q: int, activation: str | None, settings: Settings, per_sample: bool
+) -> HybridBlock:
+    independent = settings.agent == "a3c"
+    if settings.noisy:
+        return Noisy(
+            q,
+            activation,
+            in_units=p,
+            noisy_distribution="independent" if independent else "factorised",
+            sigma_init=settings.sigma_init,
+            per_sample=per_sample,
+        )
+    # The classic twin starts from the same law as μ, so that only exploration differs.
+    uniform = mx.init.Uniform(math.sqrt((3 if independent else 1) / p))
+    return nn.Dense(q, activation, in_units=p, weight_initializer=uniform, bias_initializer=uniform)
+
+
+def new_network(env: Any, settings: Settings, ctx: mx.Context, per_sample: bool = False) -> Network:
+    net = Network(env, settings, per_sample)
+    net.initialize(mx.init.Xavier(), ctx)
+    net.hybridize(**STATIC)
+    return net
+
+
+def trainable(net: Network) -> list[mx.gluon.Parameter]:
+    return [p for p in net.collect_params().values() if p.grad_req != "null"]
+
+
+def copy_weights(source: Network, target: Network) -> None:
+    for old, new in zip(trainable(source), trainable(target)):
+        new.set_data(old.data())
+
+
+def to_device(array: np.ndarray, ctx: mx.Context) -> mx.nd.NDArray:
+    # `mx.nd.array` takes four times as long, and waits for the engine.
+    return mx.nd.from_numpy(np.array(array, np.float32, order="C")).as_in_context(ctx)

@@ -1,0 +1,313 @@
+"""Random sequences of operations on one network, each output checked against a NumPy model.
+
+Set GLUON_NOISY_SEQUENCES for a longer run.
+"""
+
+import os
+import tempfile
+from dataclasses import dataclass
+
+import mxnet as mx
+import numpy as np
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from mxnet.gluon import nn
+
+import gluon_noisy as gn
+
+from helpers import (
+    EXECUTIONS,
+    assert_all_close,
+    assert_close,
+    batch,
+    execute,
+    f,
+    randomise,
+    seeded_noise,
+    sequential,
+    values,
+)
+
+WIDTHS = [3, 4, 1, 2]
+HELD_ROWS = 3
+TOLERANCE = 2e-4
+# Each block that can be controlled, hybridized or called, and the layers in it.
+BLOCKS = {"net": [0, 1, 2], "body": [0, 1], "first": [0], "second": [1], "last": [2]}
+
+blocks = st.sampled_from(["net", *BLOCKS])
+batch_sizes = st.sampled_from([1, 3, 20, 60])
+seeds = st.integers(0, 1000)
+
+
+class GlobalStream:
+    """MXNet's normal numbers after `mx.random.seed(seed)`, with the interface of NumPy's."""
+
+    def __init__(self, seed):
+        mx.random.seed(seed)
+
+    def standard_normal(self, shape, dtype=None):
+        return mx.np.random.normal(size=shape).asnumpy()
+
+
+@dataclass
+class ModelLayer:
+    kind: str
+    use_bias: bool
+    per_sample: bool
+    weights: list  # μw, σw, μb, σb
+    noise: object = "fresh"  # or "off", or (εw, εb), with a leading axis if held by rows
+
+    @property
+    def rows(self):
+        return HELD_ROWS if isinstance(self.noise, tuple) and self.noise[1].ndim == 2 else None
+
+    def draw(self, rng, rows=None):
+        return seeded_noise(rng, self.kind, *self.weights[0].shape, self.use_bias, rows)
+
+    def noise_by_row(self, x, stream):
+        """(εw, εb) for each row."""
+        (q, p), n = self.weights[0].shape, len(x)
+        if self.noise == "off":
+            noise = np.zeros((q, p)), np.zeros(q)
+        elif self.noise != "fresh":
+            noise = self.noise
+        elif not self.per_sample:
+            noise = self.draw(stream)
+        elif self.kind == "factorised":
+            b, a = (f(stream.standard_normal((n, width))) for width in (p, q))
+            noise = a[:, :, None] * b[:, None, :], a
+        else:  # the smallest ε that moves each output by its drawn number of deviations
+            weight_part, bias_part = self.weights[1] * x[:, None, :], self.weights[3]
+            deviation = np.sqrt((weight_part**2).sum(2) + bias_part**2 + 1e-30)
+            z = stream.standard_normal((n, q)) / deviation
+            noise = z[:, :, None] * weight_part, z * bias_part
+        return np.broadcast_to(noise[0], (n, q, p)), np.broadcast_to(noise[1], (n, q))
+
+
+def model_pass(layers, x, seed):
+    """The output of a tanh chain, and the gradients of its sum for the parameters."""
+    stream, tape = GlobalStream(seed), []
+    for layer in layers:
+        weight_noise, bias_noise = layer.noise_by_row(x, stream)
+        mean, sigma, bias, bias_sigma = layer.weights
+        weight = mean + sigma * weight_noise
+        y = np.tanh(np.einsum("nqp,np->nq", weight, x) + bias + bias_sigma * bias_noise)
+        tape.append((layer, x, y, weight, weight_noise, bias_noise))
+        x = y
+    output, upstream, gradients = x, 1, []
+    for layer, x, y, weight, weight_noise, bias_noise in reversed(tape):
+        dz = upstream * (1 - y**2)
+        dw = dz[:, :, None] * x[:, None, :]
+        own = [dw, dw * weight_noise, dz, dz * bias_noise][: 4 if layer.use_bias else 2]
+        gradients = [g.sum(0) for g in own] + gradients
+        upstream = np.einsum("nq,nqp->np", dz, weight)
+    return output, gradients
+
+
+class NoisyNetwork(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.folder = tempfile.TemporaryDirectory()
+        self.prefix = os.path.join(self.folder.name, "net")
+        self.entered, self.recorded, self.saved = [], [], None
+        self.dtype, self.contexts = "float32", [mx.cpu(0)]
+        self.last_call = ("net", 1)
+
+    @initialize(
+        kinds=st.sampled_from(
+            [["factorised"] * 3, ["independent"] * 3, ["factorised", "factorised", "independent"]]
+        ),
+        options=st.lists(st.tuples(st.booleans(), st.booleans()), min_size=3, max_size=3),
+        execution=st.sampled_from(list(EXECUTIONS)),
+    )
+    def build(self, kinds, options, execution):
+        self.layers, self.model = [], []
+        for i, (kind, (use_bias, per_sample)) in enumerate(zip(kinds, options)):
+            p, q = WIDTHS[i : i + 2]
+            layer = gn.Noisy(
+                q, "tanh", use_bias, in_units=p, noisy_distribution=kind, per_sample=per_sample
+            )
+            weights = [*values(randomise(layer, seed=i)), np.zeros(q), np.zeros(q)][:4]
+            self.layers.append(layer)
+            self.model.append(ModelLayer(kind, use_bias, per_sample, weights))
+        body = sequential(*self.layers[:2])
+        self.net = execute(sequential(body, self.layers[2]), execution)
+        self.blocks = dict(zip(BLOCKS, [self.net, body, *self.layers]))
+
+    def teardown(self):
+        while self.entered:
+            self.leave(False)
+        self.folder.cleanup()
+
+    def models(self, name):
+        return [self.model[i] for i in BLOCKS[name]]
+
+    def check(self, run, name, size, seed, models=None):
+        models = models or self.models(name)
+        size = HELD_ROWS if any(m.rows for m in models) else size
+        ctx = self.contexts[seed % len(self.contexts)]
+        x = batch(size, WIDTHS[BLOCKS[name][0]], dtype=self.dtype, ctx=ctx, seed=seed)
+        expected, gradients = model_pass(models, x.asnumpy(), seed)
+        mx.random.seed(seed)
+        y = run(x)
+        assert (y.ctx, np.dtype(y.dtype)) == (ctx, self.dtype)
+        assert_close(y, expected, TOLERANCE)
+        return y, gradients
+
+    @invariant()
+    def the_last_call_is_still_right(self):
+        name, size = self.last_call
+        self.check(self.blocks[name], name, size, 0)
+
+    @rule(name=blocks, size=batch_sizes, seed=seeds)
+    def call(self, name, size, seed):
+        self.check(self.blocks[name], name, size, seed)
+        self.last_call = name, size
+
+    @rule(name=blocks, execution=st.sampled_from(list(EXECUTIONS)))
+    def hybridize(self, name, execution):
+        execute(self.blocks[name], execution)
+
+    def enter(self, name, manager, noises):
+        manager.__enter__()
+        self.entered.append((manager, [(m, m.noise) for m in self.models(name)]))
+        for model, noise in zip(self.models(name), noises):
+            model.noise = noise
+
+    @rule(name=blocks, mode=st.sampled_from(["off", "fresh"]))
+    def switch(self, name, mode):
+        manager = (gn.no_noise if mode == "off" else gn.fresh_noise)(self.blocks[name])
+        self.enter(name, manager, [mode] * 3)
+
+    @rule(name=blocks, seed=seeds, own_seed=st.booleans(), by_rows=st.booleans())
+    def hold(self, name, seed, own_seed, by_rows):
+        factorised = all(m.kind == "factorised" for m in self.models(name))
+        rows = HELD_ROWS if by_rows and factorised else None
+        rng = np.random.default_rng(seed) if own_seed else GlobalStream(seed)
+        noises = [m.draw(rng, rows) for m in self.models(name)]
+        mx.random.seed(seed)
+        self.enter(
+            name, gn.hold_noise(self.blocks[name], seed if own_seed else None, rows=rows), noises
+        )
+
+    @precondition(lambda self: self.entered)
+    @rule(by_exception=st.booleans())
+    def leave(self, by_exception):
+        manager, before = self.entered.pop()
+        manager.__exit__(*((KeyError, KeyError(), None) if by_exception else [None] * 3))
+        for model, noise in before:
+            model.noise = noise
+
+    @precondition(lambda self: any(isinstance(m.noise, tuple) for m in self.model))
+    @rule(name=blocks, seed=seeds, mask=st.none() | st.tuples(*[st.booleans()] * HELD_ROWS))
+    def resample(self, name, seed, mask):
+        held = [m for m in self.models(name) if isinstance(m.noise, tuple)]
+        if not held:
+            return
+        mask = mask if all(m.rows for m in held) else None
+        gn.resample_noise(self.blocks[name], seed, rows=mask)
+        rng = np.random.default_rng(seed)
+        for model in held:
+            new = model.draw(rng, model.rows)
+            if mask is not None:
+                new = tuple(np.where(mask, a.T, b.T).T for a, b in zip(new, model.noise))
+            model.noise = new
+
+    @rule(name=blocks, size=batch_sizes, seed=seeds)
+    def record(self, name, size, seed):
+        def run(x):
+            with mx.autograd.record():
+                return self.blocks[name](x)
+
+        self.recorded.append((name, *self.check(run, name, size, seed)))
+
+    @precondition(lambda self: self.recorded)
+    @rule(index=st.integers(0, 5))
+    def backward(self, index):
+        name, y, expected = self.recorded.pop(index % len(self.recorded))
+        y.backward()
+        parameters = self.blocks[name].collect_params().values()
+        assert_all_close([p.grad(y.ctx) for p in parameters], expected, TOLERANCE)
+
+    @rule(size=batch_sizes, seed=seeds)
+    def train(self, size, seed):
+        self.recorded.clear()  # MXNet updates weights in place, under any pending backward
+        total = []
+        for i in range(len(self.contexts)):
+            self.record("net", size, seed + i)
+            total.append(self.recorded[0][2])
+            self.backward(0)
+        mx.gluon.Trainer(self.net.collect_params(), "sgd", {"learning_rate": 0.1}).step(size)
+        gradients = (sum(parts) for parts in zip(*total))
+        for model in self.model:
+            for i in range(4 if model.use_bias else 2):
+                model.weights[i] = model.weights[i] - 0.1 / size * next(gradients)
+
+    @rule(dtype=st.sampled_from(["float32", "float64"]), layer_by_layer=st.booleans())
+    def cast(self, dtype, layer_by_layer):
+        self.recorded.clear()
+        self.dtype = dtype
+        for block in self.layers if layer_by_layer else [self.net]:
+            block.cast(dtype)
+
+    @rule(devices=st.sampled_from([[0], [1], [1, 0]]))
+    def reset_ctx(self, devices):
+        self.recorded.clear()
+        self.contexts = [mx.cpu(i) for i in devices]
+        self.net.collect_params().reset_ctx(self.contexts)
+
+    @rule()
+    def save(self):
+        self.net.save_parameters(f"{self.prefix}.params")
+        self.saved = [list(m.weights) for m in self.model]
+
+    @precondition(lambda self: self.saved)
+    @rule()
+    def load(self):
+        self.recorded.clear()
+        self.net.load_parameters(f"{self.prefix}.params", cast_dtype=True)
+        for model, weights in zip(self.model, self.saved):
+            model.weights = list(weights)
+
+    def models_for(self, noise):
+        """The `noise=` to pass, since "held" is not always allowed, and the model for it."""
+        modes = [m.noise for m in self.model]
+        if noise == "held" and "fresh" not in modes and modes != ["off"] * 3:
+            if not any(m.rows for m in self.model):
+                return noise, self.model
+        noise = "off" if noise == "held" else noise
+        return noise, [
+            ModelLayer(m.kind, m.use_bias, m.per_sample, m.weights, noise) for m in self.model
+        ]
+
+    @rule(noise=st.sampled_from(["off", "held"]), size=batch_sizes, seed=seeds)
+    def convert(self, noise, size, seed):
+        noise, models = self.models_for(noise)
+        dense = gn.to_dense(self.net, noise)
+        self.check(dense, "net", size, seed, models)
+        with gn.no_noise(noisy := gn.to_noisy(dense)):
+            self.check(noisy, "net", size, seed, models)
+
+    def imported(self, x):
+        files = f"{self.prefix}-symbol.json", f"{self.prefix}-0000.params"
+        block = nn.SymbolBlock.imports(files[0], "data", files[1], x.ctx)
+        return block(x)
+
+    @rule(noise=st.sampled_from(["off", "held", "fresh"]), size=batch_sizes, seed=seeds)
+    def export(self, noise, size, seed):
+        noise, models = self.models_for(noise)
+        gn.export(self.net, self.prefix, batch(1, WIDTHS[0], dtype=self.dtype), noise)
+        self.check(self.imported, "net", size, seed, models)
+
+    @precondition(lambda self: self.net._cached_graph)
+    @rule(size=batch_sizes, seed=seeds)
+    def export_with_gluon(self, size, seed):
+        self.net.export(self.prefix)
+        self.check(self.imported, "net", size, seed)
+
+
+TestNoisyNetwork = NoisyNetwork.TestCase
+TestNoisyNetwork.settings = settings(
+    max_examples=int(os.environ.get("GLUON_NOISY_SEQUENCES", 150)), stateful_step_count=20
+)
