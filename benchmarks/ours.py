@@ -80,7 +80,8 @@ def prepare(name: str, case: Case) -> Work:
 def dqn_step() -> Work:
     from gluon_noisy.agents import dqn, environments, networks, settings
 
-    run = settings.Settings("CartPole-v1", steps=10**9, update_every=1, return_steps=1, **DQN)
+    same_as_pfrl = {"update_every": 1, "return_steps": 1, "learning_rate": 1e-3}
+    run = settings.Settings("CartPole-v1", steps=10**9, **DQN, **same_as_pfrl)
     env = environments.make_env(run.env_id)
     return dqn.learn(networks.new_network(env, run, mx.cpu()), env, run).__next__
 

@@ -50,7 +50,7 @@ def prepare(name: str, case: Case) -> Work:
 
 def dqn_step() -> Work:
     width, nn = DQN["hidden_units"], torch.nn
-    layers = nn.Linear(4, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 2)
+    layers = nn.Linear(4, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 2)
     net = nn.Sequential(*layers, pfrl.q_functions.DiscreteActionValueHead())
     pfrl.nn.to_factorized_noisy(net, sigma_scale=0.5)
     agent = pfrl.agents.DQN(

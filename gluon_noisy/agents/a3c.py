@@ -97,12 +97,13 @@ def _rollouts(
     mx.random.seed(int(rng.integers(2**31)))  # or every worker would repeat its parent's noise
     loss = Loss(net, 0 if settings.noisy else settings.entropy_bonus)
     loss.hybridize()
+    policy = net.policy()
 
     def act(observation: np.ndarray) -> int:
-        logits = net(to_device(observation[None], mx.cpu())).asnumpy()[0]
+        logits = policy(to_device(observation[None], mx.cpu())).asnumpy()[0]
         return int((logits + rng.gumbel(size=len(logits))).argmax())  # a draw from the softmax
 
-    steps = play(env, act, int(rng.integers(2**31)), settings.clip_rewards)
+    steps = play(env, act, int(rng.integers(2**31)), settings)
     remaining = len(range(index, settings.steps, settings.workers))
     while remaining:
         shared.copy_to(net)

@@ -44,7 +44,7 @@ def learn(net: Network, env: Any, settings: Settings) -> Generator[tuple[int, li
         return action
 
     with hold_noise(net) if held else nullcontext():
-        for step in play(env, act, settings.seed, settings.clip_rewards):
+        for step in play(env, act, settings.seed, settings):
             if steps % settings.target_every == 0:
                 copy_weights(net, target)
             steps += 1

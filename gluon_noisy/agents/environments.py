@@ -13,6 +13,7 @@ import numpy as np
 from gymnasium import spaces, wrappers
 
 from . import chain  # noqa: F401  (registers its environments)
+from .settings import Settings
 
 _MAX_ACTIONS = 100_000
 
@@ -26,8 +27,10 @@ class Step(NamedTuple):
     episode_return: float | None  # None until the episode is over
 
 
-def play(env: gym.Env, act: Callable[[np.ndarray], int], seed: int, clip: bool) -> Iterator[Step]:
-    """Run episode after episode. With `clip`, rewards lie in [-1, 1], but returns stay true."""
+def play(
+    env: gym.Env, act: Callable[[np.ndarray], int], seed: int, settings: Settings
+) -> Iterator[Step]:
+    """Run episode after episode. Rewards are clipped and scaled, but returns stay true."""
     for episode in count():
         observation, _ = env.reset(seed=None if episode else seed)
         total, over = 0.0, False
@@ -36,7 +39,8 @@ def play(env: gym.Env, act: Callable[[np.ndarray], int], seed: int, clip: bool) 
             following, raw_reward, terminated, truncated, _ = env.step(action)
             reward, over = float(raw_reward), terminated or truncated
             total += reward
-            reward = min(max(reward, -1), 1) if clip else reward
+            reward = min(max(reward, -1), 1) if settings.clip_rewards else reward
+            reward *= settings.reward_scale
             yield Step(observation, action, reward, following, terminated, total if over else None)
             observation = following
 

@@ -39,8 +39,9 @@ def evaluate(
             exported.collect_params().load(run.existing("policy-0000.params"))
             policies = {"off": exported}
             if settings.noisy:
-                policies["on"] = new_network(envs[0], settings, mx.cpu(), per_sample=True)
-                policies["on"].load_parameters(run.existing("best.params"))
+                net = new_network(envs[0], settings, mx.cpu(), per_sample=True)
+                net.load_parameters(run.existing("best.params"))
+                policies["on"] = net.policy()
         except (mx.MXNetError, AssertionError) as error:
             cause = str(error).strip().splitlines()[-1]
             raise ValueError(f"the policy in {folder} is damaged: {cause}") from error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from itertools import islice
 from typing import Any
 
 import mxnet as mx
@@ -10,10 +11,11 @@ import numpy as np
 from mxnet.gluon import HybridBlock, nn
 
 from .. import Noisy
-from .environments import is_image
+from .environments import is_image, play
 from .settings import Settings
 
 STATIC = {"static_alloc": True, "static_shape": True}
+_CALIBRATION_STEPS = 1000
 
 
 class Network(HybridBlock):
@@ -23,19 +25,21 @@ class Network(HybridBlock):
         super().__init__()
         self.dueling = settings.agent == "dueling"
 
-        def head(inputs: int, depth: int, outputs: int) -> nn.HybridSequential:
-            widths = [inputs, *[settings.hidden_units] * depth, outputs]
+        # On classic control, all three agents learn far more reliably with tanh than with ReLU.
+        hidden = ["relu"] if is_image(env.observation_space) else ["tanh", "tanh"]
+
+        def head(outputs: int) -> nn.HybridSequential:
+            widths = [self.torso.features, *[settings.hidden_units] * len(hidden), outputs]
             layers = nn.HybridSequential()
-            for p, q, activation in zip(widths, widths[1:], ["relu"] * depth + [None]):
+            for p, q, activation in zip(widths, widths[1:], [*hidden, None]):
                 layers.add(_linear(p, q, activation, settings, per_sample))
             return layers
 
         with self.name_scope():
             self.torso = Torso(env.observation_space)
-            depth = 1 if is_image(env.observation_space) else 2
-            self.scores = head(self.torso.features, depth, int(env.action_space.n))
+            self.scores = head(int(env.action_space.n))
             if settings.agent != "dqn":
-                self.value = head(self.torso.features, depth, 1)
+                self.value = head(1)
 
     def hybrid_forward(self, F: Any, observations: Any) -> Any:
         features = self.torso(observations)
@@ -44,19 +48,27 @@ class Network(HybridBlock):
             return scores
         return F.broadcast_add(scores, self.value(features) - scores.mean(axis=1, keepdims=True))
 
+    def policy(self) -> HybridBlock:
+        """The part that picks actions, hybridized. It leaves out A3C's critic."""
+        if self.dueling:
+            return self
+        actor = nn.HybridSequential()
+        actor.add(self.torso, self.scores)
+        actor.hybridize(**STATIC)
+        return actor
+
 
 class Torso(HybridBlock):
-    """Scales bounded observations into [-1, 1], and runs convolutions over images."""
+    """Standardises observations, and runs convolutions over images."""
 
     def __init__(self, space: Any) -> None:
         super().__init__()
-        bound = np.maximum(abs(space.low.astype(float)), abs(space.high.astype(float)))
-        # A huge bound stands for "unbounded", not for the size of real values.
-        scale = 1 / np.where((bound > 0) & (bound <= 1000), bound, 1)
         self.channels_last = is_image(space) and space.shape[0] >= space.shape[2]
         self.features = math.prod(space.shape)
+        spread = np.maximum(space.high, 1) if is_image(space) else np.ones(space.shape)
         with self.name_scope():
-            self.scale = self.params.get_constant("scale", scale[None])
+            self.centre = self.params.get_constant("centre", np.zeros((1, *space.shape)))
+            self.scale = self.params.get_constant("scale", 1 / spread[None])
             self.convolutions = nn.HybridSequential()
             if is_image(space):
                 self._add_convolutions(*np.roll(space.shape, self.channels_last).tolist())
@@ -70,8 +82,21 @@ class Torso(HybridBlock):
             channels, sides = filters, tuple((side - kernel) // stride + 1 for side in sides)
         self.features = channels * math.prod(sides)
 
-    def hybrid_forward(self, F: Any, observations: Any, scale: Any) -> Any:
-        x = F.broadcast_mul(observations, scale)
+    def calibrate(self, env: Any, settings: Settings) -> None:
+        """Give each feature mean 0 and deviation 1 under random play, unless it lies in [0, 1]."""
+        space = env.observation_space
+        wide = (space.low < 0) | (space.high > 1)
+        if is_image(space) or not wide.any():
+            return
+        env.action_space.seed(settings.seed)
+        steps = play(env, lambda _: env.action_space.sample(), settings.seed, settings)
+        seen = np.array([step.observation for step in islice(steps, _CALIBRATION_STEPS)], float)
+        deviation = np.where(wide & (seen.std(0) > 1e-6), seen.std(0), 1)
+        self.centre.set_data(mx.nd.array([seen.mean(0) * wide]))
+        self.scale.set_data(mx.nd.array([1 / deviation]))
+
+    def hybrid_forward(self, F: Any, observations: Any, centre: Any, scale: Any) -> Any:
+        x = F.broadcast_mul(F.broadcast_sub(observations, centre), scale)
         return self.convolutions(x.transpose((0, 3, 1, 2)) if self.channels_last else x)
 
 
@@ -88,7 +113,7 @@ def _linear(
             sigma_init=settings.sigma_init,
             per_sample=per_sample,
         )
-    # The classic twin starts from the same law as μ, so that only exploration differs.
+    # The same law as μ, so that the classic twin differs only in its exploration.
     uniform = mx.init.Uniform(math.sqrt((3 if independent else 1) / p))
     return nn.Dense(q, activation, in_units=p, weight_initializer=uniform, bias_initializer=uniform)
 
@@ -105,8 +130,8 @@ def trainable(net: Network) -> list[mx.gluon.Parameter]:
 
 
 def copy_weights(source: Network, target: Network) -> None:
-    for old, new in zip(trainable(source), trainable(target)):
-        new.set_data(old.data())
+    for old, new in zip(source.collect_params().values(), target.collect_params().values()):
+        old.data().copyto(new.data())
 
 
 def to_device(array: np.ndarray, ctx: mx.Context) -> mx.nd.NDArray:

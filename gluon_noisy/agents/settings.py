@@ -18,15 +18,16 @@ class Settings:
     env_id: str
     agent: str = "dqn"
     exploration: str = "noisy"
-    steps: int = 50_000
+    steps: int = 40_000
     seed: int = 0
     device: str = "cpu"
 
-    hidden_units: int = 128
+    hidden_units: int = 64
     sigma_init: float | None = None
-    learning_rate: float = 1e-3
+    learning_rate: float = 3e-3
     discount: float = 0.99
     clip_rewards: bool = False
+    reward_scale: float = 0.1
 
     evaluate_every: int = 1000
     evaluation_episodes: int = 10
@@ -34,18 +35,18 @@ class Settings:
 
     # DQN and Dueling
     noise_per: str = "action"
-    batch_size: int = 64
-    replay_size: int = 100_000
-    return_steps: int = 3
+    batch_size: int = 128
+    replay_size: int = 10_000
+    return_steps: int = 5
     warmup_steps: int = 1000
-    update_every: int = 2
-    target_every: int = 250
+    update_every: int = 4
+    target_every: int = 100
     final_epsilon: float = 0.05
     epsilon_decay_share: float = 0.2
 
     # A3C
     workers: int = 4
-    rollout_steps: int = 32
+    rollout_steps: int = 16
     entropy_bonus: float = 0.01
 
     def __post_init__(self) -> None:
@@ -97,16 +98,21 @@ def _number(name: str, value: Any, integer: bool) -> float:
     return int(number) if integer else float(number)
 
 
-A3C_DEFAULTS = {"steps": 200_000, "evaluate_every": 4000, "hidden_units": 64}
+A3C_DEFAULTS = {"steps": 80_000, "learning_rate": 1e-3, "evaluate_every": 2000}
 IMAGE_DEFAULTS = {
     "steps": 200_000,
+    "hidden_units": 128,
     "learning_rate": 2.5e-4,
+    "reward_scale": 1,
+    "evaluate_every": 10_000,
     "batch_size": 32,
     "replay_size": 50_000,
-    "update_every": 4,
+    "return_steps": 3,
     "target_every": 1000,
-    "evaluate_every": 10_000,
-    "evaluation_step_limit": 5000,
-    "hidden_units": 128,
 }
-ATARI_DEFAULTS = {"hidden_units": 512, "clip_rewards": True, "evaluation_episodes": 3}
+ATARI_DEFAULTS = {
+    "hidden_units": 512,
+    "clip_rewards": True,
+    "evaluation_episodes": 3,
+    "evaluation_step_limit": 5000,
+}

@@ -42,6 +42,7 @@ def train(
         settings = Settings(env_id, **{**_defaults(env, options.get("agent")), **options})
         mx.random.seed(settings.seed)
         net = new_network(env, settings, ctx)
+        net.torso.calibrate(env, settings)
         envs = open_envs(stack, env_id, min(settings.evaluation_episodes, 20))
         interrupted = stack.enter_context(_deferred_interrupt())
         log = _Log(RunFolder(out), net, envs, settings)
@@ -108,7 +109,8 @@ class _Log:
     def evaluate(self) -> None:
         settings, ctx = self.settings, self.settings.context()
         seeds = self.rng.integers(2**31, size=settings.evaluation_episodes)
-        score = float(np.mean(greedy_returns(to_dense(self.net), self.envs, seeds, settings, ctx)))
+        policy = to_dense(self.net).policy()
+        score = float(np.mean(greedy_returns(policy, self.envs, seeds, settings, ctx)))
         self._add_row(score)
         if score >= self.best_return:
             snapshot = new_network(self.envs[0], settings, ctx)

@@ -1,0 +1,49 @@
+"""Small environments whose right answers are known."""
+
+import os
+import signal
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+class Toy(gym.Env):
+    """Pays 1 for the action `best`, whatever it shows. `fault` strikes at the 30th step."""
+
+    def __init__(self, observations=None, actions=None, best=1, terminal=False, fault=None):
+        self.observation_space = observations or spaces.Discrete(1)
+        self.action_space = actions or spaces.Discrete(2)
+        self.best, self.terminal, self.fault, self.steps = best, terminal, fault, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(seed)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        self.steps += 1
+        if self.steps == 30 and self.fault == "raise":
+            raise ZeroDivisionError("the simulator broke")
+        if self.steps == 30 and self.fault == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        reward = float(np.array_equal(action, self.best))
+        return self.observation_space.sample(), reward, self.terminal, False, {}
+
+
+TOYS = {
+    "Timed": {},
+    "Terminal": {"terminal": True},
+    "Raises": {"fault": "raise"},
+    "Killed": {"fault": "kill"},
+    "Offset": {"actions": spaces.Discrete(3, start=-1), "best": -1},
+    "MultiDiscrete": {"actions": spaces.MultiDiscrete([2, 3], start=[0, 1]), "best": [1, 3]},
+    "MultiBinary": {"actions": spaces.MultiBinary(2), "best": [1, 0]},
+    "Dict": {"observations": spaces.Dict(a=spaces.Discrete(3), b=spaces.Box(-1, 1, (2, 2)))},
+    "Pixels": {"observations": spaces.Box(0, 255, (6, 5, 3), np.uint8)},
+    "Sequence": {"observations": spaces.Sequence(spaces.Discrete(2))},
+}
+for name, options in TOYS.items():
+    gym.register(f"toy/{name}-v0", Toy, max_episode_steps=4, kwargs=options)
+gym.register("toy/Endless-v0", Toy)

@@ -1,0 +1,36 @@
+import numpy as np
+
+from gluon_noisy.agents.environments import Step
+from gluon_noisy.agents.replay import Replay
+
+
+def episode(rewards, terminated):
+    for i, reward in enumerate(rewards):
+        last = i == len(rewards) - 1
+        before, after = np.array([[i], [i + 1]], np.uint8)
+        yield Step(before, i, reward, after, last and terminated, sum(rewards) if last else None)
+
+
+def transitions(replay):
+    observations, outcomes = replay.sample(200, np.random.default_rng(0))
+    assert observations.dtype == np.uint8
+    return set(zip(*observations[..., 0].tolist(), *outcomes.tolist()))
+
+
+def test_multi_step_returns_stop_at_the_end_of_an_episode():
+    replay = Replay(10, return_steps=2, discount=0.5)
+    for step in [*episode([1, 2, 4], terminated=True), *episode([8], terminated=False)]:
+        replay.add(step)
+    assert transitions(replay) == {
+        (0, 2, 0, 1 + 2 / 2, 1 / 4),
+        (1, 3, 1, 2 + 4 / 2, 0),
+        (2, 3, 2, 4, 0),
+        (0, 1, 0, 8, 1 / 2),  # a time limit keeps the future
+    }
+
+
+def test_the_oldest_transitions_go_first():
+    replay = Replay(2, return_steps=1, discount=1)
+    for step in episode([1, 2, 3], terminated=True):
+        replay.add(step)
+    assert transitions(replay) == {(1, 2, 1, 2, 1), (2, 3, 2, 3, 0)}

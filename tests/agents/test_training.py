@@ -1,0 +1,119 @@
+import csv
+import json
+import shutil
+
+import mxnet as mx
+import numpy as np
+import pytest
+
+from gluon_noisy.agents import evaluate, train
+from gluon_noisy.agents.environments import make_env
+from gluon_noisy.agents.folder import FILES
+
+from helpers import ROOT
+
+QUICK = {
+    "steps": 600,
+    "warmup_steps": 50,
+    "evaluate_every": 300,
+    "hidden_units": 16,
+    "batch_size": 32,
+    "discount": 0.5,
+    "learning_rate": 0.01,
+    "evaluation_episodes": 3,
+    "progress": False,
+}
+
+
+def read_progress(folder):
+    with open(folder / "progress.csv") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize("exploration", ["noisy", "classic"])
+@pytest.mark.parametrize("agent", ["dqn", "dueling", "a3c"])
+def test_every_agent_learns_and_fills_its_folder(agent, exploration, tmp_path):
+    options = {"agent": agent, "exploration": exploration, **QUICK}
+    assert train("toy/MultiDiscrete-v0", out=tmp_path, **options) == 4
+    assert {file.name for file in tmp_path.iterdir()} == set(FILES)
+    rows = read_progress(tmp_path)
+    assert rows[-1]["step"] == "600"
+    assert any(key.startswith("sigma_bar:") for key in rows[0]) == (exploration == "noisy")
+    returns = evaluate(tmp_path, episodes=25)
+    assert returns["off"] == [4] * 25
+    assert ("on" in returns) == (exploration == "noisy")
+
+
+@pytest.mark.parametrize("name", ["Offset", "MultiBinary", "Dict", "Pixels"])
+def test_any_discrete_actions_and_fixed_observations_work(name, tmp_path):
+    assert train(f"toy/{name}-v0", out=tmp_path, **QUICK) == 4
+    symbol = mx.sym.load(str(tmp_path / "policy-symbol.json"))
+    assert ("Convolution" in symbol.tojson()) == (name == "Pixels")
+    env = make_env(f"toy/{name}-v0")
+    shapes = symbol.infer_shape(data=(7, *env.observation_space.shape))[1]
+    assert shapes == [(7, env.action_space.n)]
+
+
+def test_evaluation_ends_without_a_time_limit(tmp_path):
+    assert train("toy/Endless-v0", out=tmp_path, evaluation_step_limit=9, **QUICK) == 9
+
+
+@pytest.mark.parametrize(
+    ("env_id", "shape"), [("MinAtar/Breakout-v1", (10, 10, 4)), ("ALE/Pong-v5", (4, 84, 84))]
+)
+def test_games_train_on_bytes(env_id, shape, tmp_path):
+    observation, _ = make_env(env_id).reset(seed=0)
+    assert (observation.shape, observation.dtype) == (shape, np.uint8)
+    train(env_id, out=tmp_path, **{**QUICK, "steps": 70, "evaluation_step_limit": 5})
+    assert float(read_progress(tmp_path)[-1]["sigma_bar:scores.1"]) > 0
+
+
+def test_a_seed_repeats_a_run(tmp_path):
+    for name, seed in [("a", 1), ("b", 1), ("c", 2)]:
+        train("CartPole-v1", out=tmp_path / name, seed=seed, **{**QUICK, "steps": 100})
+    a, b, c = ((tmp_path / name / "checkpoint.params").read_bytes() for name in "abc")
+    assert a == b != c
+
+
+def test_the_exported_policy_is_the_best_not_the_last(tmp_path, monkeypatch):
+    scores = iter([[5.0], [1.0]])
+    monkeypatch.setattr("gluon_noisy.agents.training.greedy_returns", lambda *_: next(scores))
+    assert train("CartPole-v1", out=tmp_path, **QUICK) == 5
+    best, last, policy = (
+        mx.nd.load(str(tmp_path / f"{name}.params"))
+        for name in ("best", "checkpoint", "policy-0000")
+    )
+    (exported,) = (x for key, x in policy.items() if x.shape == (16, 16))
+    assert (exported == best["scores.1.weight"]).asnumpy().all()
+    assert (exported != last["scores.1.weight"]).asnumpy().any()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"steps": 0}, "steps must be an integer of 1 or more"),
+        ({"seed": -1}, "seed must be"),
+        ({"discount": float("nan")}, "discount must be"),
+        ({"agent": "ppo"}, "agent must be one of"),
+        ({"agent": "a3c", "noise_per": "episode"}, "noise_per"),
+        ({"step": 5}, "no option step"),
+        ({"env_id": "toy/Sequence-v0"}, "no fixed length"),
+    ],
+)
+def test_bad_settings_create_no_folder(options, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        train(**{"env_id": "CartPole-v1", "out": tmp_path / "run", **options})
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_format_1_folder_opens_and_others_are_refused(tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "data" / "run-format-1", tmp_path / "run")
+    returns = evaluate(folder, episodes=3)
+    assert min(returns["off"]) > 400
+    assert len(returns["on"]) == 3
+    (folder / "best.params").write_bytes(b"cut")
+    with pytest.raises(ValueError, match="damaged"):
+        evaluate(folder)
+    (folder / "settings.json").write_text(json.dumps({"format": 2}))
+    with pytest.raises(ValueError, match="format 1 only"):
+        evaluate(folder)
