@@ -15,7 +15,7 @@ net.initialize()  # the kvstore gives every worker the first one's values
 net.hybridize()
 trainer = mx.gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 0.1}, kvstore=store)
 
-for _ in range(100):
+for _ in range(40):
     x = mx.nd.random.normal(shape=(16, 4))
     with mx.autograd.record():
         loss = (net(x) - x.sum(axis=1, keepdims=True)).square()
@@ -23,4 +23,4 @@ for _ in range(100):
     trainer.step(16 * store.num_workers)
 
 net.save_parameters(f"{sys.argv[1]}-{store.rank}.params")
-print(net(mx.nd.ones((1, 4))).asscalar())
+print(net(mx.nd.ones((1, 4))).asnumpy().item())

@@ -118,7 +118,14 @@ def copy_network(
 # Taking over a hybridized block's cached graph
 
 _GRAPH_STATE = ("_cached_graph", "_cached_op", "_cached_op_args", "_in_format", "_out_format")
-_INTERCEPTED = ("_call_cached_op", "_clear_cached_op", "collect_params", "export", "optimize_for")
+_INTERCEPTED = (
+    "forward",
+    "_call_cached_op",
+    "_clear_cached_op",
+    "collect_params",
+    "export",
+    "optimize_for",
+)
 _GRAPH_READERS = {
     method.__code__
     for method in (HybridBlock._build_cache, HybridBlock._infer_attrs, HybridBlock.export)
@@ -182,6 +189,7 @@ class GraphSwitch(ABC):
         flat, layout = flatten(args)
         detached = [x.detach() if isinstance(x, mx.nd.NDArray) else x for x in flat]
         self._example = regroup(detached, layout)
+        self._has_stock_forward = type(block).forward is HybridBlock.forward
         vars(block).update({name: getattr(self, name) for name in _INTERCEPTED})
 
     @classmethod
@@ -218,6 +226,22 @@ class GraphSwitch(ABC):
             HybridBlock._clear_cached_op(self.block)
         else:
             vars(self.block).update(graph)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """A short cut for one array in: Gluon's general path takes longer than a small layer."""
+        block = self.block
+        usual = len(args) == 1 and isinstance(args[0], mx.nd.NDArray) and self._has_stock_forward
+        if usual and block._active and not block._callback and not kwargs:
+            self.before_call(args)
+            if self.has_graph and block._in_format == [0]:
+                x, ctx = args[0], args[0].ctx
+                out = block._cached_op(
+                    *[x if is_input else p.data(ctx) for is_input, p in block._cached_op_args]
+                )
+                if block._out_format == 0:
+                    return out
+                return regroup(out if isinstance(out, list) else [out], block._out_format)
+        return type(block).forward(block, *args, **kwargs)
 
     def _call_cached_op(self, *args: Any) -> Any:
         self.before_call(args)

@@ -6,16 +6,21 @@ operand, so that a graph, which runs depth first, draws noise in the order that 
 
 from __future__ import annotations
 
+import math
 from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
 from .noise import Draw, NoiseState, Shape, Spec, Tensor, normal_like, signed_sqrt, tiny
 
-# Where the formulas' times cross on a CPU.
-_BUILD_WEIGHTS_FROM_ROWS = 56
-_BUILD_WEIGHTS_FROM_ROWS_IN_TRAINING = 16
-_ROW_BY_ROW_UP_TO_ROWS = 3
+# Where the formulas' times cross on a CPU. Outside a graph, each q×p temporary is a new allocation.
+_BUILD_WEIGHTS_FROM_ROWS = {
+    # (factorised, training): (in a graph, imperatively)
+    (True, False): (56, 160),
+    (True, True): (16, 64),
+    (False, False): (16, 48),
+    (False, True): (4, 16),
+}
 _ROW_BY_ROW_FROM_WEIGHTS = 2**19
 
 
@@ -35,10 +40,13 @@ class Plan(NamedTuple):
     source: str | None  # of the draw that the formula takes: "fresh", "held" or None
     held_rows: int | None = None
     is_matrix: bool = False  # x is known to have two axes
-    split_rows: int = 0
+    row_by_row: bool = False
+    portable: bool = False
 
 
-def choose(spec: Spec, dtype: Any, state: NoiseState, shape: Shape | None, training: bool) -> Plan:
+def choose(
+    spec: Spec, dtype: Any, state: NoiseState, shape: Shape | None, training: bool, eager: bool
+) -> Plan:
     """The fastest plan for an input of this shape.
 
     With no shape, the portable plan: it takes any input, and stays right in any executor.
@@ -46,36 +54,30 @@ def choose(spec: Spec, dtype: Any, state: NoiseState, shape: Shape | None, train
     if state.mode == "off":
         formula = means_with_zero_gradient if training or shape is None else means
         return Plan(formula, spec, dtype, None)
+    is_matrix = shape is not None and len(shape) == 2
     if state.mode == "fresh" and spec.per_sample:
         formula = factorised_per_sample if spec.factorised else independent_per_sample
-        return Plan(formula, spec, dtype, None, is_matrix=shape is not None and len(shape) == 2)
-    if not spec.factorised:
-        return Plan(independent_portable if shape is None else built, spec, dtype, state.mode)
-    if shape is None:
-        return Plan(two_products, spec, dtype, state.mode, state.rows)
+        return Plan(formula, spec, dtype, None, is_matrix=is_matrix)
 
-    is_matrix = len(shape) == 2
-    rows = shape[0] if is_matrix else int(np.prod(shape)) // spec.in_units
-    if state.rows is None:
-        if rows >= (_BUILD_WEIGHTS_FROM_ROWS_IN_TRAINING if training else _BUILD_WEIGHTS_FROM_ROWS):
-            return Plan(built, spec, dtype, state.mode)
-        if (
-            1 < rows <= _ROW_BY_ROW_UP_TO_ROWS
-            and is_matrix
-            and not training
-            and spec.units * spec.in_units >= _ROW_BY_ROW_FROM_WEIGHTS
-            and np.dtype(dtype) == np.float32
-        ):
-            return Plan(two_products, spec, dtype, state.mode, None, True, split_rows=rows)
-    return Plan(two_products, spec, dtype, state.mode, state.rows, is_matrix)
+    formula = factorised_two_products if spec.factorised else independent_two_products
+    plan = Plan(formula, spec, dtype, state.mode, state.rows, is_matrix, portable=shape is None)
+    if shape is None or state.rows is not None:
+        return plan
+    rows = math.prod(shape) // spec.in_units
+    if rows >= _BUILD_WEIGHTS_FROM_ROWS[spec.factorised, training][eager]:
+        return Plan(built, spec, dtype, state.mode)
+    is_large = spec.units * spec.in_units >= _ROW_BY_ROW_FROM_WEIGHTS
+    if rows == 2 and is_matrix and is_large and not training:
+        return plan._replace(row_by_row=np.dtype(dtype) == np.float32)
+    return plan
 
 
 def _linear(F: Any, plan: Plan, x: Tensor, weight: Tensor, bias: Tensor, name: str) -> Tensor:
     options = {"no_bias": bias is None, "num_hidden": plan.spec.units, "flatten": plan.spec.flatten}
-    if not plan.split_rows:
+    if not plan.row_by_row:
         return F.FullyConnected(x, weight, bias, name=name, **options)
     # A product with one row streams the weights; one with two rows repacks them first.
-    rows = F.split(x, plan.split_rows, axis=0)
+    rows = F.split(x, 2, axis=0)
     return F.concat(*(F.FullyConnected(row, weight, bias, **options) for row in rows), dim=0)
 
 
@@ -104,23 +106,28 @@ def noisy_weights(F: Any, spec: Spec, w: Weights, draw: Draw) -> tuple[Tensor, T
         columns = [factor.reshape((-1, 1)) for factor in reversed(draw)]
         weight_noise = F.FullyConnected(*columns, no_bias=True, num_hidden=spec.in_units)
     # The temporary comes first, so that each operator can work in place.
-    weight = weight_noise * w.weight_sigma + w.weight
+    weight = F.elemwise_add(F.elemwise_mul(weight_noise, w.weight_sigma), w.weight)
     return weight, None if w.bias is None else bias_noise * w.bias_sigma + w.bias
 
 
 def built(F: Any, plan: Plan, x: Tensor, w: Weights, draw: Draw) -> Tensor:
-    """One product. Not portable: `Module` and MKLDNN graphs would freeze the first weights."""
+    """One product, with the noisy weights. It is never portable."""
     return _linear(F, plan, x, *noisy_weights(F, plan.spec, w, draw), "fwd")
 
 
-def independent_portable(F: Any, plan: Plan, x: Tensor, w: Weights, draw: Draw) -> Tensor:
+def independent_two_products(F: Any, plan: Plan, x: Tensor, w: Weights, draw: Draw) -> Tensor:
+    """``μ x + (σ ⊙ ε) x``: for a few rows, a second product is cheaper than a q×p sum."""
     mean = means(F, plan, x, w)
-    noise = F.dot(_features_last(F, plan, x), draw[0] * w.weight_sigma, transpose_b=True)
-    y = mean + F.reshape_like(noise, mean)
-    return y if w.bias is None else F.broadcast_add(y, draw[1] * w.bias_sigma)
+    deviation = F.elemwise_mul(draw[0], w.weight_sigma)
+    if plan.portable:  # `Module` and MKLDNN graphs keep the first weights of a FullyConnected
+        noise = F.dot(_features_last(F, plan, x), deviation, transpose_b=True)
+        y = mean + F.reshape_like(noise, mean)
+        return y if w.bias is None else F.broadcast_add(y, draw[1] * w.bias_sigma)
+    bias_deviation = None if w.bias is None else draw[1] * w.bias_sigma
+    return F.add_n(mean, _linear(F, plan, x, deviation, bias_deviation, "sigma"))
 
 
-def two_products(F: Any, plan: Plan, x: Tensor, w: Weights, draw: Draw) -> Tensor:
+def factorised_two_products(F: Any, plan: Plan, x: Tensor, w: Weights, draw: Draw) -> Tensor:
     """``μ x + f(a) ⊙ (σ (x ⊙ f(b)))``: factorised noise without a q×p temporary."""
     mean = means(F, plan, x, w)
     by_sequence = plan.held_rows is not None and not plan.spec.flatten and not plan.is_matrix

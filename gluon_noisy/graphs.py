@@ -89,7 +89,9 @@ class GraphCache(_gluon.GraphSwitch):
                 _HeldInput(f"{name}_{part}", shape, layer, part)
                 for part, shape in enumerate(draw_shapes(plan.spec, plan.held_rows))
             ]
-        return tuple(mx.sym.BlockGrad(x.var().as_nd_ndarray()) for x in self._held_inputs[key])
+        symbols = tuple(x.var().as_nd_ndarray() for x in self._held_inputs[key])
+        # An importer would take the draw for a trainable parameter.
+        return tuple(map(mx.sym.BlockGrad, symbols)) if plan.portable else symbols
 
     def graph_parameters(self, own: list[Parameter], used: set[str]) -> list[Parameter]:
         held = [

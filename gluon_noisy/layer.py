@@ -115,12 +115,14 @@ class Noisy(_gluon.AlwaysTraced):
         return y if self.act is None else self.act(y)
 
     def _plan_and_draw(self, x: mx.nd.NDArray) -> tuple[formulas.Plan, Draw]:
-        plan = self.plan(x.shape)
+        plan = self.plan(x.shape, eager=True)
         if plan.source == "held":
             return plan, self.noise_state.held(x.ctx, plan.dtype)
         return plan, draw_arrays(self.spec, plan.dtype, x.ctx) if plan.source else ()
 
-    def plan(self, shape: Shape | None, portable: bool = False) -> formulas.Plan:
+    def plan(
+        self, shape: Shape | None, portable: bool = False, eager: bool = False
+    ) -> formulas.Plan:
         """Check an input shape, if it is known, and choose how to compute the present mode."""
         if shape is not None:
             self._check_input(shape)
@@ -130,6 +132,7 @@ class Noisy(_gluon.AlwaysTraced):
             self.noise_state,
             None if portable else shape,
             mx.autograd.is_recording(),
+            eager,
         )
 
     def _check_input(self, shape: Shape) -> None:

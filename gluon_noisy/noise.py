@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from functools import lru_cache, partial
 from typing import Any, Callable, NamedTuple
 
@@ -64,7 +65,8 @@ def _draw(
         return tuple(sample(shape) for shape in shapes)
     batch = shapes[0][:-1]
     factors = signed_sqrt(F, sample((*batch, spec.in_units + spec.units)), dtype)
-    return tuple(F.split_v2(factors, (spec.in_units,), axis=len(batch)))
+    bounds = (0, spec.in_units), (spec.in_units, None)
+    return tuple(F.slice_axis(factors, len(batch), begin, end) for begin, end in bounds)
 
 
 def draw_symbols(spec: Spec, dtype: Any, rows: int | None = None) -> Draw:
@@ -76,7 +78,7 @@ def draw_arrays(spec: Spec, dtype: Any, ctx: mx.Context, rows: int | None = None
     """A new draw from MXNet's stream: the same numbers that `draw_symbols` would get."""
     if not spec.factorised:
         return _draw(mx.nd, spec, dtype, rows, partial(normal, mx.nd, dtype=dtype, ctx=ctx))
-    sampler, anchor = _factor_sampler(spec, dtype, ctx, rows)
+    sampler, anchor = _samplers.get(spec, dtype, ctx, rows)
     recording = mx.autograd.set_recording(False)
     try:
         return tuple(sampler(anchor))
@@ -84,12 +86,22 @@ def draw_arrays(spec: Spec, dtype: Any, ctx: mx.Context, rows: int | None = None
         mx.autograd.set_recording(recording)
 
 
-@lru_cache(maxsize=256)
 def _factor_sampler(spec: Spec, dtype: Any, ctx: mx.Context, rows: int | None) -> tuple[Any, Any]:
-    """Six small operators as one call. A graph runs where its input lives, so it gets one."""
+    """The small operators as one call. A graph runs where its input lives, so it gets one."""
     inputs, outputs = draw_symbols(spec, dtype, rows)
     graph = mx.sym.Group([inputs, mx.sym.reshape_like(outputs, mx.sym.var("anchor"))])
-    return mx.nd.CachedOp(graph), mx.nd.zeros(draw_shapes(spec, rows)[1], ctx, dtype)
+    sampler = mx.nd.CachedOp(graph, [("static_alloc", True), ("static_shape", True)])
+    return sampler, mx.nd.zeros(draw_shapes(spec, rows)[1], ctx, dtype)
+
+
+class _Samplers(threading.local):
+    """A static graph keeps the random stream of the thread that first ran it."""
+
+    def __init__(self) -> None:
+        self.get = lru_cache(maxsize=128)(_factor_sampler)
+
+
+_samplers = _Samplers()
 
 
 def draw_seeded(

@@ -43,7 +43,7 @@ def test_execution_paths_agree(kind, structure, mode, dtype):
             "two heads": TwoHeads(first, second, third),
         }[structure]
         randomise(net)
-        for rows in (2, 60):  # the formula changes with the batch size
+        for rows in (1, 170):  # the formula changes with the batch size
             x = batch(rows, 2, 3, dtype=dtype)
             results = []
             for execution in EXECUTIONS:
@@ -55,7 +55,7 @@ def test_execution_paths_agree(kind, structure, mode, dtype):
             assert_all_close(results[2], results[0], TOLERANCE[dtype])
 
 
-@pytest.mark.parametrize("rows", [1, 5, 20, 70])
+@pytest.mark.parametrize("rows", [1, 20, 170])
 @pytest.mark.parametrize("mode", ["held", "off"])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_outputs_and_gradients_match_numpy(kind, execution, rows, mode, dtype):

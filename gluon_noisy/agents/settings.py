@@ -18,7 +18,7 @@ class Settings:
     env_id: str
     agent: str = "dqn"
     exploration: str = "noisy"
-    steps: int = 40_000
+    steps: int = 30_000
     seed: int = 0
     device: str = "cpu"
 
@@ -29,7 +29,7 @@ class Settings:
     clip_rewards: bool = False
     reward_scale: float = 0.1
 
-    evaluate_every: int = 1000
+    evaluate_every: int = 1500
     evaluation_episodes: int = 10
     evaluation_step_limit: int = 10_000  # for environments with no time limit of their own
 
@@ -98,9 +98,9 @@ def _number(name: str, value: Any, integer: bool) -> float:
     return int(number) if integer else float(number)
 
 
-A3C_DEFAULTS = {"steps": 80_000, "learning_rate": 1e-3, "evaluate_every": 2000}
+A3C_DEFAULTS = {"steps": 60_000, "learning_rate": 1e-3, "evaluate_every": 3000}
 IMAGE_DEFAULTS = {
-    "steps": 200_000,
+    "steps": 100_000,
     "hidden_units": 128,
     "learning_rate": 2.5e-4,
     "reward_scale": 1,
