@@ -102,7 +102,7 @@ def copy_network(
         own = memo[id(block.params)] = ParameterDict(block.params.prefix)
         own.update({name: parameters[value] for name, value in block.params.items()})
         memo.update({id(state[name]): OrderedDict(state[name]) for name in _HOOKS})
-        for name in ("_scope", "_cached_op", "_cached_op_args", *_INTERCEPTED):
+        for name in ("_scope", "_cached_op", "_cached_op_args", *_intercepted(block)):
             if state.get(name) is not None:
                 memo[id(state[name])] = None
     twin_net = copy.deepcopy(net, memo)
@@ -147,9 +147,13 @@ def current_trace() -> tuple[HybridBlock, Sequence[Any]] | None:
     return None
 
 
+def _intercepted(block: Block) -> Sequence[str]:
+    return _INTERCEPTED if "_call_cached_op" in vars(block) else ()
+
+
 def _release(block: HybridBlock) -> None:
-    for name in _INTERCEPTED:
-        vars(block).pop(name, None)
+    for name in _intercepted(block):
+        del vars(block)[name]
     block._clear_cached_op()
 
 
@@ -231,17 +235,19 @@ class GraphSwitch(ABC):
         """A short cut for one array in: Gluon's general path takes longer than a small layer."""
         block = self.block
         usual = len(args) == 1 and isinstance(args[0], mx.nd.NDArray) and self._has_stock_forward
-        if usual and block._active and not block._callback and not kwargs:
-            self.before_call(args)
-            if self.has_graph and block._in_format == [0]:
-                x, ctx = args[0], args[0].ctx
-                out = block._cached_op(
-                    *[x if is_input else p.data(ctx) for is_input, p in block._cached_op_args]
-                )
-                if block._out_format == 0:
-                    return out
-                return regroup(out if isinstance(out, list) else [out], block._out_format)
-        return type(block).forward(block, *args, **kwargs)
+        if not usual or not block._active or kwargs:
+            return type(block).forward(block, *args, **kwargs)
+        self.before_call(args)
+        x, ctx = args[0], args[0].ctx
+        if not self.has_graph or block._in_format != [0] or block._callback:
+            with ctx:
+                return type(block)._call_cached_op(block, x)
+        out = block._cached_op(
+            *[x if is_input else p.data(ctx) for is_input, p in block._cached_op_args]
+        )
+        if block._out_format == 0:
+            return out
+        return regroup(out if isinstance(out, list) else [out], block._out_format)
 
     def _call_cached_op(self, *args: Any) -> Any:
         self.before_call(args)

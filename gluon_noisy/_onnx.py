@@ -85,8 +85,9 @@ def _check_agreement(
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     served = session.run(None, {name: x.asnumpy() for name, x in inputs.items()})
     arrays = {name: x.as_in_context(mx.cpu()) for name, x in {**inputs, **parameters}.items()}
-    executor = symbol.bind(mx.cpu(), arrays, aux_states=arrays, grad_req="null")
-    for actual, output in zip(served, executor.forward()):
+    with mx.autograd.pause():
+        outputs = mx.nd.CachedOp(symbol)(*(arrays[name] for name in symbol.list_inputs()))
+    for actual, output in zip(served, outputs if isinstance(outputs, list) else [outputs]):
         expected = output.asnumpy()
         tolerance = 1e-3 * np.abs(expected[np.isfinite(expected)]).max(initial=1e-3)
         if actual.shape != expected.shape or not np.allclose(

@@ -53,6 +53,10 @@ class _HeldInput(_gluon.GraphInput):
 
     def data(self, ctx: mx.Context | None = None) -> mx.nd.NDArray:
         layer = self.layer
+        if layer.noise_state.mode != "held":
+            raise ValueError(
+                "hold_noise must wrap the call of a hybridized block, not lie inside it"
+            )
         return layer.noise_state.held(ctx or mx.current_context(), layer.weight.dtype)[self.part]
 
 
@@ -65,11 +69,11 @@ class GraphCache(_gluon.GraphSwitch):
         self._exporting = False
         self._start_trace()
 
-    def _start_trace(self) -> None:
+    def _start_trace(self, call: Any = None) -> None:
         self._layers: list[Noisy] = []
         self._layer_inputs: list[mx.sym.Symbol] = []
         self._plans: tuple[Plan, ...] = ()
-        self._call: Any = None  # the call that the present graph suits
+        self._call = call  # the call that the present graph suits, if that is known
         self.use_graph(None)
 
     def add_call(self, layer: Noisy, x: mx.sym.Symbol, args: Sequence[Any]) -> Plan:
@@ -77,7 +81,6 @@ class GraphCache(_gluon.GraphSwitch):
         self._layers.append(layer)
         self._layer_inputs.append(x)
         self._plans += (plan,)
-        self._call = None if self._exporting else self._describe(args)
         return plan
 
     def held_symbols(self, layer: Noisy, plan: Plan) -> Draw:
@@ -137,7 +140,8 @@ class GraphCache(_gluon.GraphSwitch):
     def _switch(self, plans: tuple[Plan, ...] | None, call: Any) -> None:
         """Swap in the graph for `plans`. If there is none, leave Gluon to trace it."""
         if plans is None or plans not in self._graphs:
-            self._start_trace()
+            # Without a finished trace, `call` may lack some layers.
+            self._start_trace(call if self.has_graph else None)
         else:
             self._plans, self._call = plans, call
             self.use_graph(self._graphs[plans])

@@ -14,6 +14,8 @@ from . import _gluon, formulas, graphs
 from ._checks import check_choice, check_integer
 from .noise import FRESH, Draw, NoiseState, Shape, Spec, Tensor, draw_arrays
 
+_ACTIVATIONS = (None, "relu", "sigmoid", "softrelu", "softsign", "tanh")
+
 
 class Noisy(_gluon.AlwaysTraced):
     """A dense layer whose weights carry learned Gaussian noise (arXiv 1706.10295).
@@ -71,6 +73,7 @@ class Noisy(_gluon.AlwaysTraced):
         in_units = _check_in_units(in_units)
         factorised = _is_factorised(noisy_distribution)
         _check_dtype(dtype)
+        check_choice("activation", activation, _ACTIVATIONS)
         sigma = mx.init.Constant(_initial_sigma(sigma_init, factorised, in_units))
         uniform = mx.init.Uniform(math.sqrt((1 if factorised else 3) / in_units))
 

@@ -167,6 +167,17 @@ def test_an_imported_graph_beside_dense_layers_is_kept(tmp_path):
     assert_close(to_dense(to_noisy(net))(x), expected, 0)
 
 
+def test_recurrent_layers_and_plain_attributes_are_copied():
+    net = sequential(mx.gluon.rnn.LSTM(3), nn.Dense(2, flatten=False))
+    net.export = net.flag = True
+    net.initialize()
+    expected = net(batch(4, 2, 5))
+    noisy = to_noisy(net)
+    assert noisy.export is noisy.flag is True
+    assert_close(to_dense(noisy)(batch(4, 2, 5)), expected, 0)
+    step(noisy, batch(4, 2, 5))
+
+
 def test_conversion_in_numpy_mode(kind, numpy_mode):
     net, x = sequential(nn.Dense(3, "relu"), nn.Dense(2)), mx.np.ones((2, 4))
     net.initialize()

@@ -45,6 +45,26 @@ def test_a_mode_that_was_used_before_is_not_traced_again(kind):
         assert net.traces == 3
 
 
+def test_a_switch_inside_a_forward_pass_applies_to_its_part_alone(kind):
+    class Both(Counting):
+        switch = staticmethod(no_noise)
+
+        def hybrid_forward(self, F, x):
+            outside = super().hybrid_forward(F, x)
+            with self.switch(self.body):
+                return outside, self.body(x)
+
+    net = execute(Both(layer(kind)), "static")
+    for _ in range(3):
+        assert differ(*net(X))
+        with no_noise(net):
+            assert_close(*net(X), 0)
+    assert net.traces == 3
+    net.switch = hold_noise
+    with pytest.raises(ValueError, match="must wrap the call"):
+        execute(net, "static")(X)
+
+
 def test_two_parents_of_one_layer_both_obey(kind):
     shared = layer(kind)
     parents = [execute(sequential(shared), "hybridized") for _ in range(2)]

@@ -75,6 +75,7 @@ def test_no_bias_means_no_bias_even_after_another_layer(kind, execution):
         *[({"units": bad}, "^units must be a positive") for bad in (0, -1, 2.5, None)],
         *[({"noisy_distribution": bad}, "noisy_distribution") for bad in ("factorial", "", None)],
         *[({"sigma_init": bad}, "sigma_init") for bad in (-0.1, np.nan, np.inf, "0.5")],
+        ({"activation": "rleu"}, "activation"),
         *[({"dtype": bad}, "dtype") for bad in ("int32", "flaot")],
     ],
 )

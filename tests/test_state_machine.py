@@ -273,9 +273,9 @@ class NoisyNetwork(RuleBasedStateMachine):
     def models_for(self, noise):
         """The `noise=` to pass, since "held" is not always allowed, and the model for it."""
         modes = [m.noise for m in self.model]
-        if noise == "held" and "fresh" not in modes and modes != ["off"] * 3:
-            if not any(m.rows for m in self.model):
-                return noise, self.model
+        one_draw = "fresh" not in modes and not any(m.rows for m in self.model)
+        if noise == "held" and one_draw and modes != ["off"] * 3:
+            return noise, self.model
         noise = "off" if noise == "held" else noise
         return noise, [
             ModelLayer(m.kind, m.use_bias, m.per_sample, m.weights, noise) for m in self.model

@@ -43,8 +43,11 @@ def learn(net: Network, env: Any, settings: Settings) -> Generator[tuple[int, li
         steps = 0
         while steps < settings.steps:
             time.sleep(0.05)
+            working = any(worker.is_alive() for worker in workers.values())
             reports = [report for item in workers.items() for report in _receive(*item)]
             steps += sum(length for length, _ in reports)
+            if not working and steps < settings.steps:
+                raise RuntimeError("an A3C worker exited before it had taken its steps")
             shared.copy_to(net)
             yield steps, [total for _, total in reports if total is not None]
     finally:
@@ -123,7 +126,7 @@ def _rollouts(
 
 
 def rollout_batch(rollout: list[Step], discount: float) -> tuple[np.ndarray, np.ndarray]:
-    """The n + 1 observations; and each step's action, reward to go, and weight of the last value."""
+    """The n + 1 observations; each step's action, reward to go, and weight of the last value."""
     outcomes = np.empty((3, len(rollout)))
     reward, future_weight = 0.0, float(not rollout[-1].terminated)
     for i, step in reversed(list(enumerate(rollout))):

@@ -66,7 +66,7 @@ def train(
 
 @contextmanager
 def _deferred_interrupt() -> Iterator[threading.Event]:
-    """Turn the first Ctrl-C into a flag. Raised at once, it is often lost in an array's finaliser."""
+    """Turn the first Ctrl-C into a flag: raised at once, it can be lost in an array's finaliser."""
     interrupted = threading.Event()
     if threading.current_thread() is not threading.main_thread():  # only that one gets signals
         yield interrupted

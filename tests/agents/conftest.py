@@ -28,6 +28,8 @@ class Toy(gym.Env):
             raise ZeroDivisionError("the simulator broke")
         if self.steps == 30 and self.fault == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
+        if self.steps == 30 and self.fault == "exit":
+            os._exit(0)
         reward = float(np.array_equal(action, self.best))
         return self.observation_space.sample(), reward, self.terminal, False, {}
 
@@ -37,6 +39,7 @@ TOYS = {
     "Terminal": {"terminal": True},
     "Raises": {"fault": "raise"},
     "Killed": {"fault": "kill"},
+    "Exits": {"fault": "exit"},
     "Offset": {"actions": spaces.Discrete(3, start=-1), "best": -1},
     "MultiDiscrete": {"actions": spaces.MultiDiscrete([2, 3], start=[0, 1]), "best": [1, 3]},
     "MultiBinary": {"actions": spaces.MultiBinary(2), "best": [1, 0]},

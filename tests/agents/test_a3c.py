@@ -65,7 +65,8 @@ def test_each_worker_and_each_rollout_has_its_own_noise():
 
 
 @pytest.mark.parametrize(
-    ("env_id", "message"), [("Raises", "the simulator broke"), ("Killed", "exit code -9")]
+    ("env_id", "message"),
+    [("Raises", "the simulator broke"), ("Killed", "exit code -9"), ("Exits", "exited before")],
 )
 def test_a_dead_worker_ends_the_run_and_leaves_nothing(env_id, message, tmp_path):
     shared_files = set(os.listdir("/dev/shm"))

@@ -1,0 +1,27 @@
+import mxnet as mx
+import numpy as np
+
+from gluon_noisy import no_noise
+from gluon_noisy.agents.environments import make_env, play
+from gluon_noisy.agents.networks import copy_weights, new_network
+from gluon_noisy.agents.settings import Settings
+
+from helpers import assert_close, batch
+
+
+def test_calibration_standardises_random_play_and_reaches_copies():
+    env, settings = make_env("CartPole-v1"), Settings("CartPole-v1")
+    net, twin = (new_network(env, settings, mx.cpu()) for _ in range(2))
+    net.torso.calibrate(env, settings)
+    copy_weights(net, twin)
+    steps = play(env, lambda _: env.action_space.sample(), 1, settings)
+    features = twin.torso(mx.nd.array([next(steps).observation for _ in range(3000)])).asnumpy()
+    assert_close(features.mean(0), np.zeros(4), 0.4)
+    assert_close(features.std(0), np.ones(4), 0.4)
+
+
+def test_dueling_q_values_average_to_the_state_value():
+    net = new_network(make_env("Acrobot-v1"), Settings("", agent="dueling"), mx.cpu())
+    x = batch(5, 6)
+    with no_noise(net):
+        assert_close(net(x).mean(axis=1, keepdims=True), net.value(net.torso(x)))
