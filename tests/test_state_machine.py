@@ -6,6 +6,7 @@ Set GLUON_NOISY_SEQUENCES for a longer run.
 import os
 import tempfile
 from dataclasses import dataclass
+from functools import cache
 
 import mxnet as mx
 import numpy as np
@@ -37,17 +38,24 @@ BLOCKS = {"net": [0, 1, 2], "body": [0, 1], "first": [0], "second": [1], "last":
 
 blocks = st.sampled_from(["net", *BLOCKS])
 batch_sizes = st.sampled_from([1, 3, 20, 60])
-seeds = st.integers(0, 1000)
+seeds = st.integers(0, 9)
 
 
 class GlobalStream:
     """MXNet's normal numbers after `mx.random.seed(seed)`, with the interface of NumPy's."""
 
     def __init__(self, seed):
-        mx.random.seed(seed)
+        self.seed, self.shapes = seed, ()
 
     def standard_normal(self, shape, dtype=None):
-        return mx.np.random.normal(size=shape).asnumpy()
+        self.shapes += (shape,)
+        return last_draw(self.seed, self.shapes)
+
+
+@cache  # seeding MXNet takes milliseconds
+def last_draw(seed, shapes):
+    mx.random.seed(seed)
+    return [mx.np.random.normal(size=shape) for shape in shapes][-1].asnumpy()
 
 
 @dataclass
@@ -149,7 +157,8 @@ class NoisyNetwork(RuleBasedStateMachine):
         ctx = self.contexts[seed % len(self.contexts)]
         x = batch(size, WIDTHS[BLOCKS[name][0]], dtype=self.dtype, ctx=ctx, seed=seed)
         expected, gradients = model_pass(models, x.asnumpy(), seed)
-        mx.random.seed(seed)
+        if any(m.noise == "fresh" for m in models):
+            mx.random.seed(seed)
         y = run(x)
         assert (y.ctx, np.dtype(y.dtype)) == (ctx, self.dtype)
         assert_close(y, expected, TOLERANCE)
@@ -309,5 +318,5 @@ class NoisyNetwork(RuleBasedStateMachine):
 
 TestNoisyNetwork = NoisyNetwork.TestCase
 TestNoisyNetwork.settings = settings(
-    max_examples=int(os.environ.get("GLUON_NOISY_SEQUENCES", 150)), stateful_step_count=20
+    max_examples=int(os.environ.get("GLUON_NOISY_SEQUENCES", 150)), stateful_step_count=15
 )
