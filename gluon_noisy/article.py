@@ -91,7 +91,8 @@ def _read(filename: str) -> dict[str, mx.nd.NDArray]:
     if not os.path.isfile(filename):
         raise FileNotFoundError(f"filename {filename!r} is not a file")
     try:
-        with mx.util.np_shape(False):  # the article's block ran only with legacy shapes
+        # The article's block ran only outside NumPy mode, and MXNet reads a file in its own mode.
+        with mx.util.np_array(False), mx.util.np_shape(False):
             saved = mx.nd.load(filename)
     except mx.MXNetError as error:
         raise ValueError(f"filename {filename!r} is not an MXNet parameter file") from error

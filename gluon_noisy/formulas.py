@@ -105,9 +105,14 @@ def noisy_weights(F: Any, spec: Spec, w: Weights, draw: Draw) -> tuple[Tensor, T
         # FullyConnected is MXNet's fastest outer product.
         columns = [factor.reshape((-1, 1)) for factor in reversed(draw)]
         weight_noise = F.FullyConnected(*columns, no_bias=True, num_hidden=spec.in_units)
-    # The temporary comes first, so that each operator can work in place.
-    weight = F.elemwise_add(F.elemwise_mul(weight_noise, w.weight_sigma), w.weight)
-    return weight, None if w.bias is None else bias_noise * w.bias_sigma + w.bias
+
+    def shifted(noise: Tensor, sigma: Tensor, mean: Tensor) -> Tensor:
+        # Not `+`, which would read σ's gradient out of μ's gradient array: wrong whenever μ's is
+        # accumulated or not wanted. The temporary comes first, to be overwritten in place.
+        return F.broadcast_add(F.elemwise_mul(noise, sigma), mean)
+
+    weight = shifted(weight_noise, w.weight_sigma, w.weight)
+    return weight, None if w.bias is None else shifted(bias_noise, w.bias_sigma, w.bias)
 
 
 def built(F: Any, plan: Plan, x: Tensor, w: Weights, draw: Draw) -> Tensor:

@@ -19,6 +19,7 @@ BUGS = [
         "(0, spec.units)",
     ),
     ("recordings share held arrays", "noise", "x.detach() for x in draw", "x for x in draw"),
+    ("σ reads μ's gradient array", "formulas", "broadcast_add(F.elem", "elemwise_add(F.elem"),
     ("a stale graph", "graphs", "(x.noise_state.mode, x.noise_state.rows,", "(x.noise_state.rows,"),
     ("exports freeze weight noise", "formulas", "if plan.portable:", "if False:"),
     ("NaN gradient at a zero row", "formulas", "variance + tiny(plan.dtype)", "variance"),

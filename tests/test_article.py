@@ -20,6 +20,16 @@ def test_checkpoints_reproduce_the_recorded_outputs(kind, ctx):
     np.testing.assert_allclose(outputs.std(0), recorded["std"], rtol=0.035)
 
 
+def test_a_checkpoint_loads_in_numpy_mode(request):
+    file = DATA / "article-independent.params"
+    expected = mx.nd.load(str(file))["weight_sigma"].asnumpy() * 0.1
+    request.getfixturevalue("numpy_mode")
+    net = Noisy(5, in_units=10)
+    load_article_parameters(net, file)
+    assert_close(net.weight_sigma.data(), expected)
+    assert net(mx.np.ones((2, 10))).shape == (2, 5)
+
+
 def article_network(kind, path, **changes):
     saved = {f"1.{k}": v for k, v in mx.nd.load(str(DATA / f"article-{kind}.params")).items()}
     saved.update({"0.weight": batch(10, 7), "0.bias": batch(10), **changes})

@@ -122,6 +122,40 @@ def test_a_zero_row_has_finite_gradients(kind, execution, dtype):
         assert np.isfinite(gradient.asnumpy()).all()
 
 
+@pytest.mark.parametrize("rows", [2, 170])
+@pytest.mark.parametrize("mode", ["per_sample", "held", "off"])
+def test_accumulated_and_frozen_gradients(kind, execution, mode, rows):
+    net, x = execute(layer(kind, per_sample=mode == "per_sample"), execution), batch(rows, 4)
+    parameters = list(net.params.values())
+
+    def backward():
+        mx.random.seed(1)
+        with mx.autograd.record():
+            y = net(x)
+        y.backward()
+
+    with noise_mode(net, mode):
+        backward()
+        once = [p.grad().asnumpy() for p in parameters]
+        for requests in (["add"] * 4, ["null", "write"] * 2, ["add", "null"] * 2):
+            for parameter, request in zip(parameters, requests):
+                parameter.grad_req = request
+            for _ in range(3):
+                backward()
+            for parameter, request, gradient in zip(parameters, requests, once):
+                if request != "null":
+                    assert_close(parameter.grad(), gradient * (3 if request == "add" else 1))
+
+
+def test_the_gradient_of_sigma_alone(kind, execution):
+    net, x = execute(layer(kind), execution), batch(170, 4)
+    with hold_noise(net):
+        with mx.autograd.record():
+            loss = net(x).square().sum() / 2
+        (gradient,) = mx.autograd.grad(loss, [net.weight_sigma.data()])
+        assert_close(gradient, outputs_and_gradients(net, x)[3])
+
+
 def test_no_noise_overwrites_an_earlier_sigma_gradient(kind, execution):
     net = execute(layer(kind), execution)
     trainer = mx.gluon.Trainer(net.collect_params(), "sgd")
