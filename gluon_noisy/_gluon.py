@@ -194,6 +194,7 @@ class GraphSwitch(ABC):
         detached = [x.detach() if isinstance(x, mx.nd.NDArray) else x for x in flat]
         self._example = regroup(detached, layout)
         self._has_stock_forward = type(block).forward is HybridBlock.forward
+        self._gradients: dict[Parameter, Any] = {}
         vars(block).update({name: getattr(self, name) for name in _INTERCEPTED})
 
     @classmethod
@@ -223,6 +224,13 @@ class GraphSwitch(ABC):
     def graph(self) -> dict[str, Any]:
         state = vars(self.block)
         return {name: state[name] for name in _GRAPH_STATE}
+
+    def gradients_moved(self) -> bool:
+        """Whether `reset_ctx`, `cast` or the like has replaced a gradient array since a trace."""
+        moved = any(p._grad is not arrays for p, arrays in self._gradients.items())
+        if moved:
+            self._gradients.clear()
+        return moved
 
     def use_graph(self, graph: dict[str, Any] | None) -> None:
         """Make `graph` the block's cached graph. With None, Gluon traces a new one."""
@@ -260,6 +268,7 @@ class GraphSwitch(ABC):
         own = type(self.block).collect_params(self.block, *args, **kwargs)
         if sys._getframe(1).f_code not in _GRAPH_READERS:
             return own
+        self._gradients = {p: p._grad for p in own.values()} | self._gradients
         used = set(self.block._cached_graph[1].list_inputs())
         seen = ParameterDict(own.prefix)
         seen.update({p.name: p for p in self.graph_parameters(list(own.values()), used)})

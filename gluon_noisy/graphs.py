@@ -108,6 +108,10 @@ class GraphCache(_gluon.GraphSwitch):
         return [p for p in own + held if p.name in used or p not in optional]
 
     def before_call(self, args: Sequence[Any]) -> None:
+        if is_recording() and self.gradients_moved():
+            # A static graph would go on writing into the old arrays.
+            self._graphs.clear()
+            self._start_trace()
         call = self._describe(args)
         if call == self._call and self.has_graph:
             return

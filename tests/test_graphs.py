@@ -11,6 +11,7 @@ from mxnet.gluon import nn
 from gluon_noisy import Noisy, hold_noise, no_noise, resample_noise
 
 from helpers import (
+    assert_all_close,
     assert_close,
     batch,
     chain,
@@ -19,6 +20,7 @@ from helpers import (
     layer,
     noise_mode,
     output_variance,
+    outputs_and_gradients,
     run_stock_mxnet,
     sequential,
 )
@@ -63,6 +65,25 @@ def test_a_switch_inside_a_forward_pass_applies_to_its_part_alone(kind):
     net.switch = hold_noise
     with pytest.raises(ValueError, match="must wrap the call"):
         execute(net, "static")(X)
+
+
+@pytest.mark.parametrize(
+    "replace_arrays",
+    [
+        lambda net: net.collect_params().reset_ctx(mx.cpu()),
+        lambda net: net[0].cast("float32"),
+        lambda net: [net.collect_params().setattr("grad_req", x) for x in ("null", "write")],
+    ],
+)
+def test_gradients_reach_replaced_arrays(kind, execution, replace_arrays):
+    net = execute(chain(kind), execution)
+    with hold_noise(net):
+        expected = outputs_and_gradients(net, X)
+        with no_noise(net):
+            outputs_and_gradients(net, X)
+        replace_arrays(net)
+        net.collect_params().zero_grad()
+        assert_all_close(outputs_and_gradients(net, X), expected)
 
 
 def test_two_parents_of_one_layer_both_obey(kind):

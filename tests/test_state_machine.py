@@ -10,7 +10,7 @@ from functools import cache
 
 import mxnet as mx
 import numpy as np
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from mxnet.gluon import nn
@@ -37,7 +37,7 @@ TOLERANCE = 2e-4
 BLOCKS = {"net": [0, 1, 2], "body": [0, 1], "first": [0], "second": [1], "last": [2]}
 
 blocks = st.sampled_from(["net", *BLOCKS])
-batch_sizes = st.sampled_from([1, 3, 20, 60])
+batch_sizes = st.sampled_from([1, 3, 20, 70])
 seeds = st.integers(0, 9)
 
 
@@ -318,5 +318,7 @@ class NoisyNetwork(RuleBasedStateMachine):
 
 TestNoisyNetwork = NoisyNetwork.TestCase
 TestNoisyNetwork.settings = settings(
-    max_examples=int(os.environ.get("GLUON_NOISY_SEQUENCES", 150)), stateful_step_count=15
+    max_examples=int(os.environ.get("GLUON_NOISY_SEQUENCES", 150)),
+    stateful_step_count=15,
+    phases=[Phase.generate],  # shrinking takes minutes, and the sequences are short
 )
