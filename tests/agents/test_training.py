@@ -109,7 +109,7 @@ def test_bad_settings_create_no_folder(options, message, tmp_path):
 def test_a_format_1_folder_opens_and_others_are_refused(tmp_path):
     folder = shutil.copytree(ROOT / "tests" / "data" / "run-format-1", tmp_path / "run")
     returns = evaluate(folder, episodes=3)
-    assert min(returns["off"]) > 400
+    assert min(returns["off"]) > 100  # it scored about 160 when saved; random play scores 22
     assert len(returns["on"]) == 3
     (folder / "best.params").write_bytes(b"cut")
     with pytest.raises(ValueError, match="damaged"):
