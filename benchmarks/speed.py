@@ -16,7 +16,7 @@ from statistics import median
 
 from worker import Case
 
-ROUNDS = 9
+ROUNDS = 7
 PEERS = ("PFRL", "Tianshou", "TorchRL")
 HOLDING_PEERS = PEERS[1:]  # PFRL cannot hold a draw
 SMALL = {"inputs": 128, "outputs": 128}
