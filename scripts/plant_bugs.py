@@ -1,5 +1,6 @@
 """Plants plausible bugs in a copy of the core, one at a time. The tests must catch every one."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -50,7 +51,10 @@ def first_failure(module: str, right: str, wrong: str) -> str:
         skipped = ("agents", "test_main.py", "test_manual.py", "test_distributed.py")
         command = [sys.executable, "-m", "pytest", "-xq", "--tb=no"]
         command += [f"--ignore=tests/{name}" for name in skipped]
-        output = subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
+        environment = {**os.environ, "PYTHONPATH": folder}  # for the tests' own subprocesses
+        output = subprocess.run(
+            command, cwd=folder, env=environment, capture_output=True, text=True
+        ).stdout
     return next((line.split()[1] for line in output.splitlines() if line.startswith("FAILED")), "")
 
 

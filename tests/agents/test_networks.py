@@ -14,10 +14,11 @@ def test_calibration_standardises_random_play_and_reaches_copies():
     net, twin = (new_network(env, settings, mx.cpu()) for _ in range(2))
     net.torso.calibrate(env, settings)
     copy_weights(net, twin)
-    steps = play(env, lambda _: env.action_space.sample(), 1, settings)
-    features = twin.torso(mx.nd.array([next(steps).observation for _ in range(3000)])).asnumpy()
-    assert_close(features.mean(0), np.zeros(4), 0.4)
-    assert_close(features.std(0), np.ones(4), 0.4)
+    env.action_space.seed(0)
+    steps = play(env, lambda _: env.action_space.sample(), 0, settings)
+    features = twin.torso(mx.nd.array([next(steps).observation for _ in range(1000)])).asnumpy()
+    assert_close(features.mean(0), np.zeros(4), 1e-4)
+    assert_close(features.std(0), np.ones(4), 1e-4)
 
 
 def test_dueling_q_values_average_to_the_state_value():
