@@ -64,6 +64,18 @@ def test_each_worker_and_each_rollout_has_its_own_noise():
     assert all(differ(a[0], b[0]) for i, a in enumerate(rollouts) for b in rollouts[:i])
 
 
+def test_every_worker_updates_the_shared_weights():
+    settings, env = Settings("toy/Timed-v0", agent="a3c", steps=64), make_env("toy/Timed-v0")
+    net = new_network(env, settings, mx.cpu())
+    before = net.value[2].bias.data().asscalar()
+    net.value[2].bias.data()[:] = before - 100  # far too low, so every update raises it
+    reports = list(a3c.learn(net, env, settings))
+    assert reports[-1][0] == 64
+    assert sum(len(returns) for _, returns in reports) == 16
+    # Adam moves it by about the learning rate, and one worker makes just 4 of the 16 updates.
+    assert net.value[2].bias.data().asscalar() - (before - 100) > 8 * settings.learning_rate
+
+
 @pytest.mark.parametrize(
     ("env_id", "message"),
     [("Raises", "the simulator broke"), ("Killed", "exit code -9"), ("Exits", "exited before")],

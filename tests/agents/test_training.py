@@ -21,6 +21,7 @@ QUICK = {
     "discount": 0.5,
     "learning_rate": 0.01,
     "evaluation_episodes": 3,
+    "workers": 1,  # so that A3C repeats
     "progress": False,
 }
 
