@@ -13,7 +13,8 @@ import numpy as np
 
 from .noise import Draw, NoiseState, Shape, Spec, Tensor, normal_like, signed_sqrt, tiny
 
-# Where the formulas' times cross on a CPU. Outside a graph, each q×p temporary is a new allocation.
+# Roughly where the formulas' times cross on a CPU: timed for factorised graphs, else estimated from
+# the operators' costs. Outside a graph, each q×p temporary is a new allocation.
 _BUILD_WEIGHTS_FROM_ROWS = {
     # (factorised, training): (in a graph, imperatively)
     (True, False): (56, 160),
