@@ -10,8 +10,8 @@ from .control import fresh_noise, hold_noise, no_noise, resample_noise
 from .convert import to_dense, to_noisy
 from .device import try_gpu
 from .diagnostics import sigma_bar
-from .export import export, export_onnx
 from .layer import Noisy
+from .serving.exports import export, export_onnx
 
 __version__ = "0.1.0"
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import mxnet as mx
 from mxnet.gluon import Block, Parameter
 
-from . import _gluon
+from ._gluon import blocks
 from .layer import noisy_layers
 
 _ARTICLE_NOISE_SCALE = 0.1
@@ -61,7 +61,7 @@ def load_article_parameters(
             value = (value.astype(parameter.dtype) * scale).reshape(parameter.shape)
         if mx.util.is_np_array():
             value = value.as_np_ndarray()
-        _gluon.load_parameter(parameter, value, contexts)
+        blocks.load_parameter(parameter, value, contexts)
 
 
 def _expected_entries(net: Block) -> dict[str, tuple[Parameter, tuple[int, ...], float | None]]:
@@ -70,7 +70,7 @@ def _expected_entries(net: Block) -> dict[str, tuple[Parameter, tuple[int, ...],
     if not layers:
         raise ValueError("net has no Noisy layer to load the article's parameters into")
     entries = {}
-    for key, parameter in _gluon.parameters_by_path(net).items():
+    for key, parameter in blocks.parameters_by_path(net).items():
         path, _, name = key.rpartition(".")
         shape, scale = parameter.shape, None
         if path in layers:
@@ -81,7 +81,7 @@ def _expected_entries(net: Block) -> dict[str, tuple[Parameter, tuple[int, ...],
             elif name == "bias_sigma":
                 key, shape = key.removesuffix("sigma") + "noise", (1, *shape)
                 # Factorised bias noise is a single factor, and f(0.1 a) = √0.1 f(a).
-                factorised = layers[path].spec.factorised
+                factorised = layers[path]._spec.factorised
                 scale = math.sqrt(_ARTICLE_NOISE_SCALE) if factorised else _ARTICLE_NOISE_SCALE
         entries[key] = parameter, shape, scale
     return entries

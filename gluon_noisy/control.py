@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+import functools
+import inspect
+from collections.abc import Sequence
 from typing import Any, Callable
 
 import mxnet as mx
@@ -11,23 +12,61 @@ import numpy as np
 from mxnet.gluon import Block
 
 from ._checks import check_initialised, check_integer
+from ._gluon.stack import current_trace
+from ._noise.laws import draw_arrays, draw_seeded
+from ._noise.modes import FRESH, LOCK, OFF, Mode
 from .layer import Noisy, noisy_layers
-from .noise import FRESH, OFF, NoiseState, draw_arrays, draw_seeded
 
 
-def no_noise(net: Block) -> AbstractContextManager[None]:
+class Switch:
+    """A context manager, or a decorator, that puts some layers in a mode."""
+
+    def __init__(self, layers: list[Noisy], new_modes: Callable[[], Sequence[Mode]]) -> None:
+        self._layers, self._new_modes = layers, new_modes
+        self._entries: list[object] = []
+
+    def __enter__(self) -> None:
+        modes, entry = self._new_modes(), object()
+        with LOCK:
+            self._entries.append(entry)
+            for layer, mode in zip(self._layers, modes):
+                layer._modes.open(entry, mode)
+
+    def __exit__(self, *error: object) -> None:
+        with LOCK:
+            entry = self._entries.pop()
+            for layer in self._layers:
+                layer._modes.close(entry)
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        deferred = inspect.isgeneratorfunction, inspect.iscoroutinefunction
+        if any(test(function) for test in (*deferred, inspect.isasyncgenfunction)):
+            raise TypeError(
+                f"the body of {function.__name__} runs after its call returns, so a decorator "
+                "cannot set its noise: put a `with` block inside it"
+            )
+
+        @functools.wraps(function)
+        def switched(*args: Any, **kwargs: Any) -> Any:
+            with Switch(self._layers, self._new_modes):
+                return function(*args, **kwargs)
+
+        return switched
+
+
+def no_noise(net: Block) -> Switch:
     """Use the means alone inside the block. The output equals Dense's; σ gets a zero gradient."""
-    return _switched(_layers(net), lambda layer: OFF)
+    layers = _layers(net)
+    return Switch(layers, lambda: [OFF] * len(layers))
 
 
-def fresh_noise(net: Block) -> AbstractContextManager[None]:
+def fresh_noise(net: Block) -> Switch:
     """Draw new noise at every call inside the block: the default, restored within another mode."""
-    return _switched(_layers(net), lambda layer: FRESH)
+    layers = _layers(net)
+    return Switch(layers, lambda: [FRESH] * len(layers))
 
 
-def hold_noise(
-    net: Block, seed: int | None = None, *, rows: int | None = None
-) -> AbstractContextManager[None]:
+def hold_noise(net: Block, seed: int | None = None, *, rows: int | None = None) -> Switch:
     """Use one draw for every call inside the block, on every context.
 
     Parameters
@@ -41,16 +80,22 @@ def hold_noise(
         and the noise must be factorised.
     """
     layers = _layers(net)
-    generator = _generator(seed)
+    _generator(seed)  # a bad seed fails here, not on entry
     if rows is not None:
         rows = check_integer("rows", rows, minimum=1)
         for layer in layers:
-            if not layer.spec.factorised:
+            if not layer._spec.factorised:
                 raise ValueError(
                     f"rows= needs factorised noise, but {layer.name} has independent noise: build "
                     "it with noisy_distribution='factorised', or use per_sample=True unheld"
                 )
-    return _switched(layers, lambda layer: _new_draw(layer, rows, generator))
+
+    def new_modes() -> list[Mode]:
+        _refuse_inside_a_trace("hold_noise")
+        generator = _generator(seed)
+        return [_new_draw(layer, rows, generator) for layer in layers]
+
+    return Switch(layers, new_modes)
 
 
 def resample_noise(net: Block, seed: int | None = None, *, rows: Any = None) -> None:
@@ -64,31 +109,30 @@ def resample_noise(net: Block, seed: int | None = None, *, rows: Any = None) -> 
     rows : array of bool, optional
         Under ``hold_noise(net, rows=n)``, a mask of length n: only its true rows change.
     """
-    layers = [layer for layer in _layers(net) if layer.noise_state.mode == "held"]
+    _refuse_inside_a_trace("resample_noise")
+    layers = [layer for layer in _layers(net) if layer._modes.current.kind == "held"]
     if not layers:
         raise ValueError("resample_noise needs held noise: call it inside `with hold_noise(net):`")
     generator = _generator(seed)
     if rows is None:
-        for layer in layers:
-            layer.noise_state = _new_draw(layer, layer.noise_state.rows, generator)
-        return
-    indices = _masked_indices(rows, layers)
-    if indices.size:
+        modes = [_new_draw(layer, layer._modes.current.rows, generator) for layer in layers]
+    else:
+        indices = _masked_indices(rows, layers)
+        if not indices.size:
+            return
         with mx.autograd.pause():
-            for layer in layers:
-                layer.noise_state = _new_rows(layer, indices, generator)
+            modes = [_new_rows(layer, indices, generator) for layer in layers]
+    with LOCK:
+        for layer, mode in zip(layers, modes):
+            layer._modes.replace_current(mode)
 
 
-@contextmanager
-def _switched(layers: list[Noisy], state_for: Callable[[Noisy], NoiseState]) -> Iterator[None]:
-    before = [layer.noise_state for layer in layers]
-    try:
-        for layer in layers:
-            layer.noise_state = state_for(layer)
-        yield
-    finally:
-        for layer, state in zip(layers, before):
-            layer.noise_state = state
+def _refuse_inside_a_trace(name: str) -> None:
+    if current_trace() is not None:
+        raise ValueError(
+            f"{name} must wrap the call of a hybridized block, not lie inside it: "
+            "hybrid_forward runs only when the graph is traced"
+        )
 
 
 def _layers(net: Block) -> list[Noisy]:
@@ -107,36 +151,34 @@ def _placement(layer: Noisy) -> tuple[Any, mx.Context]:
     return layer.weight.dtype, layer.weight.list_ctx()[0]
 
 
-def _new_draw(layer: Noisy, rows: int | None, generator: np.random.Generator | None) -> NoiseState:
+def _new_draw(layer: Noisy, rows: int | None, generator: np.random.Generator | None) -> Mode:
     dtype, ctx = _placement(layer)
     if generator is None:
-        draw = draw_arrays(layer.spec, dtype, ctx, rows)
+        draw = draw_arrays(layer._spec, dtype, ctx, rows)
     else:
-        draw = draw_seeded(layer.spec, dtype, ctx, rows, generator)
-    return NoiseState("held", draw, rows)
+        draw = draw_seeded(layer._spec, dtype, ctx, rows, generator)
+    return Mode("held", draw, rows)
 
 
-def _new_rows(
-    layer: Noisy, indices: np.ndarray, generator: np.random.Generator | None
-) -> NoiseState:
+def _new_rows(layer: Noisy, indices: np.ndarray, generator: np.random.Generator | None) -> Mode:
     dtype, ctx = _placement(layer)
-    state = layer.noise_state
+    mode = layer._modes.current
     where = mx.nd.array(indices, ctx, dtype="int64")
     if generator is None:
-        new = draw_arrays(layer.spec, dtype, ctx, len(indices))
+        new = draw_arrays(layer._spec, dtype, ctx, len(indices))
     else:
         # A seed gives each row its own draw, whichever rows are picked.
-        every_row = draw_seeded(layer.spec, dtype, ctx, state.rows, generator)
+        every_row = draw_seeded(layer._spec, dtype, ctx, mode.rows, generator)
         new = tuple(factor.take(where) for factor in every_row)
-    old = state.held(ctx, dtype)
+    old = mode.draw(ctx, dtype)
     draw = tuple(mx.nd.contrib.index_copy(a, where, b) for a, b in zip(old, new))
-    return NoiseState("held", draw, state.rows)
+    return Mode("held", draw, mode.rows)
 
 
 def _masked_indices(rows: Any, layers: list[Noisy]) -> np.ndarray:
     mask = rows.asnumpy() if isinstance(rows, mx.nd.NDArray) else np.asarray(rows)
     for layer in layers:
-        held_rows = layer.noise_state.rows
+        held_rows = layer._modes.current.rows
         if held_rows is None:
             raise ValueError(
                 f"rows= needs a draw for each row, but {layer.name} holds one for the whole "

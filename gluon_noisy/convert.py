@@ -8,9 +8,9 @@ from typing import Any, Callable
 import mxnet as mx
 from mxnet.gluon import Block, HybridBlock, Parameter, nn
 
-from . import _gluon
 from ._checks import check_choice, check_initialised
-from .formulas import Weights, noisy_weights
+from ._gluon import blocks, copying
+from ._noise.formulas import Weights, noisy_weights
 from .layer import Noisy, blocks_by_path, noisy_layers
 
 _Copies = dict[Parameter, Parameter]
@@ -43,7 +43,7 @@ def to_noisy(net: Block, select: str | re.Pattern[str] | None = None, **noisy_op
 
     def convert(dense: nn.Dense, copies: _Copies) -> Noisy:
         units, in_units = dense.weight.shape
-        options = {**_gluon.dense_options(dense), **noisy_options}
+        options = {**blocks.dense_options(dense), **noisy_options}
         noisy = Noisy(
             units, in_units=in_units, dtype=dense.weight.dtype, prefix=dense.prefix, **options
         )
@@ -52,13 +52,13 @@ def to_noisy(net: Block, select: str | re.Pattern[str] | None = None, **noisy_op
         for name in _mean_names(dense):
             mean = copies[getattr(dense, name)]
             mean.init = getattr(noisy, name).init
-            _gluon.set_parameter(noisy, name, mean)
+            blocks.set_parameter(noisy, name, mean)
             # Tied means get a tied σ.
             sigma_name = f"{mean.name}_sigma"
             if sigma_name not in sigmas:
                 init = getattr(noisy, f"{name}_sigma").init
                 sigmas[sigma_name] = _parameter_like(mean, sigma_name, init)
-            _gluon.set_parameter(noisy, f"{name}_sigma", sigmas[sigma_name])
+            blocks.set_parameter(noisy, f"{name}_sigma", sigmas[sigma_name])
         return noisy
 
     return copy_with(net, layers, convert)
@@ -87,22 +87,22 @@ def to_dense(net: Block, noise: str = "off") -> Any:
     owners = [p for block in set(blocks_by_path(net).values()) for p in block.params.values()]
 
     def convert(noisy: Noisy, copies: _Copies) -> nn.Dense:
-        spec = noisy.spec
+        spec = noisy._spec
         dense = nn.Dense(
             spec.units, use_bias=spec.use_bias, flatten=spec.flatten, prefix=noisy.prefix
         )
-        baked = noise == "held" and noisy.noise_state.mode == "held"
+        baked = noise == "held" and noisy._modes.current.kind == "held"
         values = _held_weights(noisy) if baked else (None, None)
         for name, value in zip(_mean_names(noisy), values):
             source = getattr(noisy, name)
             mean = copies[source]
             if value is not None:
                 if owners.count(source) > 1:  # tied layers hold different draws
-                    mean = _gluon.copy_parameter(mean)
+                    mean = copying.copy_parameter(mean)
                     mean.name = f"{noisy.prefix}held{layers.index(noisy)}_{name}"
                 mean.set_data(value.as_np_ndarray() if mx.util.is_np_array() else value)
             mean.init = getattr(dense, name).init
-            _gluon.set_parameter(dense, name, mean)
+            blocks.set_parameter(dense, name, mean)
         return dense
 
     return copy_with(net, layers, convert)
@@ -114,14 +114,14 @@ def copy_with(
     """Copy `net`, with each of `layers` replaced by what `convert` makes of it."""
     parameters = {p for block in blocks_by_path(net).values() for p in block.params.values()}
     check_initialised(sorted(parameters, key=lambda p: p.name))
-    copies = {p: _gluon.copy_parameter(p) for p in parameters}
+    copies = {p: copying.copy_parameter(p) for p in parameters}
     with mx.autograd.pause():
         replacements = {x: convert(x, copies) for x in layers} if convert else {}
     for old, new in replacements.items():
         if old.act is not None:
-            new.act = _gluon.copy_network(old.act, copies, {})
-        _gluon.inherit_settings(new, old)
-    return _gluon.copy_network(net, copies, replacements)
+            new.act = copying.copy_network(old.act, copies, {})
+        copying.inherit_settings(new, old)
+    return copying.copy_network(net, copies, replacements)
 
 
 def _computes_like(block: Block, base: type[HybridBlock]) -> bool:
@@ -156,10 +156,10 @@ def _parameter_like(mean: Parameter, name: str, init: mx.init.Initializer) -> Pa
 
 
 def _check_held(layers: list[Noisy]) -> None:
-    modes = {layer.noise_state.mode for layer in layers}
+    modes = {layer._modes.current.kind for layer in layers}
     if "held" not in modes or "fresh" in modes:
         raise ValueError("noise='held' needs held noise: call this inside `with hold_noise(net):`")
-    if any(layer.noise_state.rows is not None for layer in layers):
+    if any(layer._modes.current.rows is not None for layer in layers):
         raise ValueError(
             "noise='held' needs one draw for the whole batch: use hold_noise(net) without rows="
         )
@@ -170,5 +170,5 @@ def _held_weights(layer: Noisy) -> tuple[mx.nd.NDArray, mx.nd.NDArray | None]:
     parameters = (layer.weight, layer.weight_sigma, layer.bias, layer.bias_sigma)
     weights = Weights(*(p if p is None else p.data(ctx).as_nd_ndarray() for p in parameters))
     return noisy_weights(
-        mx.nd, layer.spec, weights, layer.noise_state.held(ctx, layer.weight.dtype)
+        mx.nd, layer._spec, weights, layer._modes.current.draw(ctx, layer.weight.dtype)
     )

@@ -10,14 +10,18 @@ import mxnet as mx
 import numpy as np
 from mxnet.gluon import Block, Parameter, nn
 
-from . import _gluon, formulas, graphs
 from ._checks import check_choice, check_integer
-from .noise import FRESH, Draw, NoiseState, Shape, Spec, Tensor, draw_arrays
+from ._gluon.blocks import walk
+from ._gluon.graph_cache import NoisyBlock, symbolic_plan
+from ._noise.choice import choose
+from ._noise.formulas import Plan, Weights
+from ._noise.laws import Draw, Shape, Spec, Tensor, draw_arrays
+from ._noise.modes import Mode, Modes
 
 _ACTIVATIONS = (None, "relu", "sigmoid", "softrelu", "softsign", "tanh")
 
 
-class Noisy(_gluon.AlwaysTraced):
+class Noisy(NoisyBlock):
     """A dense layer whose weights carry learned Gaussian noise (arXiv 1706.10295).
 
     It computes ``activation((μw + σw ⊙ εw) x + μb + σb ⊙ εb)``. Every call draws a new ε, unless
@@ -78,10 +82,10 @@ class Noisy(_gluon.AlwaysTraced):
         uniform = mx.init.Uniform(math.sqrt((1 if factorised else 3) / in_units))
 
         super().__init__(**kwargs)
-        self.spec = Spec(
+        self._spec = Spec(
             units, in_units, bool(use_bias), bool(flatten), factorised, bool(per_sample)
         )
-        self.noise_state: NoiseState = FRESH
+        self._modes = Modes()
 
         def parameter(name: str, shape: Shape, init: Any) -> Parameter:
             created = self.params.get(name, shape=shape, dtype=dtype)
@@ -110,55 +114,38 @@ class Noisy(_gluon.AlwaysTraced):
         # Legacy operators refuse NumPy-style arrays, but the conversion is free.
         x = x.as_nd_ndarray()
         parameters = (weight, weight_sigma, bias, bias_sigma)
-        weights = formulas.Weights(*(p if p is None else p.as_nd_ndarray() for p in parameters))
-        plan, draw = graphs.trace(self, x) if F is mx.sym else self._plan_and_draw(x)
+        weights = Weights(*(p if p is None else p.as_nd_ndarray() for p in parameters))
+        plan, draw = symbolic_plan(self, x) if F is mx.sym else self._plan_and_draw(x)
         y = plan.formula(F, plan, x, weights, draw)
         if mx.util.is_np_array():
             y = y.as_np_ndarray()
         return y if self.act is None else self.act(y)
 
-    def _plan_and_draw(self, x: mx.nd.NDArray) -> tuple[formulas.Plan, Draw]:
-        plan = self.plan(x.shape, eager=True)
+    def _plan_and_draw(self, x: mx.nd.NDArray) -> tuple[Plan, Draw]:
+        mode, shape, dtype = self._modes.current, x.shape, self.weight.dtype
+        self._check_input(shape, mode)
+        plan = choose(self._spec, dtype, mode, shape, mx.autograd.is_recording(), eager=True)
         if plan.source == "held":
-            return plan, self.noise_state.held(x.ctx, plan.dtype)
-        return plan, draw_arrays(self.spec, plan.dtype, x.ctx) if plan.source else ()
+            return plan, mode.draw(x.ctx, dtype)
+        return plan, draw_arrays(self._spec, dtype, x.ctx) if plan.source else ()
 
-    def plan(
-        self, shape: Shape | None, portable: bool = False, eager: bool = False
-    ) -> formulas.Plan:
-        """Check an input shape, if it is known, and choose how to compute the present mode."""
-        if shape is not None:
-            self._check_input(shape)
-        return formulas.choose(
-            self.spec,
-            self.weight.dtype,
-            self.noise_state,
-            None if portable else shape,
-            mx.autograd.is_recording(),
-            eager,
-        )
-
-    def _check_input(self, shape: Shape) -> None:
-        width = math.prod(shape[1:] if self.spec.flatten else shape[-1:])
-        if width != self.spec.in_units:
+    def _check_input(self, shape: Shape, mode: Mode) -> None:
+        width = math.prod(shape[1:] if self._spec.flatten else shape[-1:])
+        if width != self._spec.in_units:
             raise ValueError(
-                f"{self.name} expected an input of width in_units={self.spec.in_units}, "
-                f"got width {width} (shape {shape}, flatten={self.spec.flatten})"
+                f"{self.name} expected an input of width in_units={self._spec.in_units}, "
+                f"got width {width} (shape {shape}, flatten={self._spec.flatten})"
             )
-        rows = self.noise_state.rows
-        has_batch_axis = self.spec.flatten or len(shape) > 1
+        rows = mode.rows
+        has_batch_axis = self._spec.flatten or len(shape) > 1
         if rows is not None and not (has_batch_axis and shape[0] == rows):
             raise ValueError(
                 f"{self.name} holds noise for rows={rows}, but got a batch of shape {shape}: "
                 f"pass {rows} rows, or wrap this call in fresh_noise or another hold_noise"
             )
 
-    def __getstate__(self) -> dict[str, Any]:
-        # No `with` block will ever release a copy, so it must not inherit a mode.
-        return {**vars(self), "noise_state": FRESH}
-
     def __repr__(self) -> str:
-        spec = self.spec
+        spec = self._spec
         kind = "factorised" if spec.factorised else "independent"
         options = f"{self.act or 'linear'}, {kind}{', per_sample' * spec.per_sample}"
         return f"{type(self).__name__}({spec.in_units} -> {spec.units}, {options})"
@@ -167,7 +154,7 @@ class Noisy(_gluon.AlwaysTraced):
 def blocks_by_path(net: Block) -> dict[str, Block]:
     if not isinstance(net, Block):
         raise TypeError(f"net must be a Gluon Block, got {type(net).__name__}")
-    return dict(_gluon.walk(net))
+    return dict(walk(net))
 
 
 def noisy_layers(net: Block) -> dict[str, Noisy]:

@@ -197,3 +197,42 @@ def test_bad_control_arguments_change_nothing():
             with pytest.raises(ValueError, match=message):
                 resample_noise(net, rows=bad)
         assert_close(net(X), before, 0)
+
+
+def test_holds_close_in_any_order(kind, execution):
+    net = execute(chain(kind), execution)
+
+    def episode(seed):
+        with hold_noise(net, seed):
+            while True:
+                yield net(X)
+
+    first, second = episode(1), episode(2)
+    next(first)
+    held = next(second)
+    first.close()
+    assert_close(next(second), held, 0)
+    second.close()
+    assert differ(net(X), net(X))
+
+
+def test_a_decorator_holds_the_seeds_draw_at_every_call(kind):
+    net = chain(kind)
+    seeded, unseeded = (hold_noise(net, seed)(lambda: net(X)) for seed in (1, None))
+    with hold_noise(net, 1):
+        expected = net(X)
+    assert_all_close([seeded(), seeded()], [expected] * 2, 0)
+    assert differ(unseeded(), unseeded())
+    assert differ(net(X), net(X))
+
+
+def test_a_decorator_refuses_a_body_that_would_run_outside_it():
+    def generator():
+        yield
+
+    async def coroutine():
+        pass
+
+    for function in (generator, coroutine):
+        with pytest.raises(TypeError, match="put a `with` block inside"):
+            no_noise(layer("factorised"))(function)

@@ -227,6 +227,6 @@ def test_onnx_refuses_what_it_cannot_convert_faithfully(operator, message, tmp_p
 
 def test_onnx_names_its_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
-    monkeypatch.delitem(sys.modules, "gluon_noisy._onnx", raising=False)
+    monkeypatch.delitem(sys.modules, "gluon_noisy.serving.onnx_model", raising=False)
     with pytest.raises(ImportError, match=r"\[onnx\]"):
         export_onnx(layer("factorised"), tmp_path / "net.onnx", X)

@@ -40,11 +40,11 @@ class Counting(nn.HybridBlock):
 
 def test_a_mode_that_was_used_before_is_not_traced_again(kind):
     net = execute(Counting(chain(kind)), "static")
-    for rows in (1, 2, 3):
+    for rows in (2, 3, 2):
         for mode in ("held", "fresh", "off"):
             with noise_mode(net, mode, seed=rows):
                 net(batch(rows, 4))
-        assert net.traces == 3
+        assert net.traces == 1 + 3  # the first finds the layers' shapes
 
 
 def test_a_switch_inside_a_forward_pass_applies_to_its_part_alone(kind):
@@ -61,10 +61,20 @@ def test_a_switch_inside_a_forward_pass_applies_to_its_part_alone(kind):
         assert differ(*net(X))
         with no_noise(net):
             assert_close(*net(X), 0)
-    assert net.traces == 3
-    net.switch = hold_noise
-    with pytest.raises(ValueError, match="must wrap the call"):
-        execute(net, "static")(X)
+    assert net.traces == 1 + 2
+
+
+@pytest.mark.parametrize("outer", ["fresh", "held"])
+@pytest.mark.parametrize("draw", [lambda x: hold_noise(x, seed=7).__enter__(), resample_noise])
+def test_a_draw_inside_a_traced_forward_pass_is_refused(kind, outer, draw):
+    class Drawing(Counting):
+        def hybrid_forward(self, F, x):
+            draw(self.body)
+            return self.body(x)
+
+    net = execute(Drawing(layer(kind)), "static")
+    with noise_mode(net, outer), pytest.raises(ValueError, match="must wrap the call"):
+        net(X)
 
 
 @pytest.mark.parametrize(
@@ -234,3 +244,54 @@ def test_graphs_made_for_one_shape_do_not_block_another():
         return net.traces
 
     assert visit_every_graph() == visit_every_graph()
+
+
+def test_every_number_of_held_rows_shares_one_graph(execution):
+    body = chain("factorised")
+    net, traces = execute(Counting(body), execution), set()
+    body.hybridize(False)
+    for rows in range(1, 9):
+        with hold_noise(net, rows=rows):
+            x = batch(rows, 4)
+            assert_all_close(outputs_and_gradients(net, x), outputs_and_gradients(body, x))
+        traces.add(net.traces)
+    assert len(traces) == (8 if execution == "imperative" else 1)
+
+
+def test_the_work_of_tracing_is_linear_in_the_layers(monkeypatch):
+    def nodes_inferred(depth):
+        sizes, infer = [], mx.sym.Symbol.infer_shape_partial
+
+        def counted(symbol, **shapes):
+            sizes.append(len(symbol.get_internals()))
+            return infer(symbol, **shapes)
+
+        parts = [(layer("factorised", 4), nn.Activation("tanh")) for _ in range(depth)]
+        net = execute(sequential(*(block for part in parts for block in part)), "hybridized")
+        with monkeypatch.context() as patch:
+            patch.setattr(mx.sym.Symbol, "infer_shape_partial", counted)
+            net(X)
+        return sum(sizes)
+
+    assert nodes_inferred(50) < 13 * nodes_inferred(5)
+
+
+def test_a_forward_pass_that_differs_at_each_trace_never_takes_a_batch_for_one_row():
+    class Restless(Counting):
+        def hybrid_forward(self, F, x):
+            self.traces += 1
+            parts = [x.slice_axis(0, 0, 1), x][:: (-1) ** self.traces]
+            return [self.body(part) for part in parts][:: (-1) ** self.traces]
+
+    net = execute(Restless(layer("independent")), "hybridized")
+    y = net(batch(1, 4).tile((3, 1)))[1].asnumpy()
+    assert_close(y, np.tile(y[0], (3, 1)))
+
+
+def test_a_layer_put_in_a_block_that_was_hybridized_empty_obeys(kind):
+    net = execute(sequential(), "static")
+    net.add(noisy := layer(kind))
+    with hold_noise(net):
+        for _ in range(2):
+            assert_close(net(X), noisy(X))
+    assert differ(net(X), net(X))

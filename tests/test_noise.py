@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gluon_noisy import Noisy, hold_noise, resample_noise
-from gluon_noisy.noise import signed_sqrt
+from gluon_noisy._noise.laws import signed_sqrt
 
 from helpers import assert_close, batch, execute, f, layer, output_variance
 

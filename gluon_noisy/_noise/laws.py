@@ -1,4 +1,4 @@
-"""The two noise laws, and the state that says which noise a layer uses."""
+"""The two noise laws, and how to draw from them."""
 
 from __future__ import annotations
 
@@ -114,29 +114,3 @@ def draw_seeded(
 
     with mx.autograd.pause():
         return _draw(mx.nd, spec, dtype, rows, sample)
-
-
-class NoiseState:
-    """A layer's noise mode: "fresh", "off", or "held" with its draw.
-
-    A state never changes. Resampling makes a new one, so a recorded forward keeps its own noise.
-    """
-
-    def __init__(self, mode: str, draw: Draw = (), rows: int | None = None) -> None:
-        self.mode = mode
-        self.rows = rows
-        self._draw = draw
-        self._copies: dict[tuple[mx.Context, Any], Draw] = {}
-
-    def held(self, ctx: mx.Context, dtype: Any) -> Draw:
-        draw = self._copies.get((ctx, dtype))
-        if draw is None:
-            with mx.autograd.pause():
-                draw = tuple(x.as_in_context(ctx).astype(dtype, copy=False) for x in self._draw)
-            self._copies[ctx, dtype] = draw
-        # Two recordings that share a constant break each other's backward.
-        return tuple(x.detach() for x in draw) if mx.autograd.is_recording() else draw
-
-
-FRESH = NoiseState("fresh")
-OFF = NoiseState("off")

@@ -1,4 +1,4 @@
-"""Ways to compute ``(μw + σw ⊙ εw) x + μb + σb ⊙ εb``, and the choice between them.
+"""Ways to compute ``(μw + σw ⊙ εw) x + μb + σb ⊙ εb``.
 
 Given the same draw they all give the same result, up to rounding. Each takes `x` as its first
 operand, so that a graph, which runs depth first, draws noise in the order that Python does.
@@ -6,23 +6,9 @@ operand, so that a graph, which runs depth first, draws noise in the order that 
 
 from __future__ import annotations
 
-import math
 from typing import Any, Callable, NamedTuple
 
-import numpy as np
-
-from .noise import Draw, NoiseState, Shape, Spec, Tensor, normal_like, signed_sqrt, tiny
-
-# Roughly where the formulas' times cross on a CPU: timed for factorised graphs, else estimated from
-# the operators' costs. Outside a graph, each q×p temporary is a new allocation.
-_BUILD_WEIGHTS_FROM_ROWS = {
-    # (factorised, training): (in a graph, imperatively)
-    (True, False): (56, 160),
-    (True, True): (16, 64),
-    (False, False): (16, 48),
-    (False, True): (4, 16),
-}
-_ROW_BY_ROW_FROM_WEIGHTS = 2**19
+from .laws import Draw, Spec, Tensor, normal_like, signed_sqrt, tiny
 
 
 class Weights(NamedTuple):
@@ -38,48 +24,15 @@ class Plan(NamedTuple):
     formula: Callable[[Any, Plan, Tensor, Weights, Draw], Tensor]
     spec: Spec
     dtype: Any
-    source: str | None  # of the draw that the formula takes: "fresh", "held" or None
-    held_rows: int | None = None
+    source: str | None = None  # of the draw that the formula takes: "fresh" or "held"
+    by_row: bool = False  # the draw has a part for each index of the first axis
     is_matrix: bool = False  # x is known to have two axes
-    row_by_row: bool = False
     portable: bool = False
-
-
-def choose(
-    spec: Spec, dtype: Any, state: NoiseState, shape: Shape | None, training: bool, eager: bool
-) -> Plan:
-    """The fastest plan for an input of this shape.
-
-    With no shape, the portable plan: it takes any input, and stays right in any executor.
-    """
-    if state.mode == "off":
-        formula = means_with_zero_gradient if training or shape is None else means
-        return Plan(formula, spec, dtype, None)
-    is_matrix = shape is not None and len(shape) == 2
-    if state.mode == "fresh" and spec.per_sample:
-        formula = factorised_per_sample if spec.factorised else independent_per_sample
-        return Plan(formula, spec, dtype, None, is_matrix=is_matrix)
-
-    formula = factorised_two_products if spec.factorised else independent_two_products
-    plan = Plan(formula, spec, dtype, state.mode, state.rows, is_matrix, portable=shape is None)
-    if shape is None or state.rows is not None:
-        return plan
-    rows = math.prod(shape) // spec.in_units
-    if rows >= _BUILD_WEIGHTS_FROM_ROWS[spec.factorised, training][eager]:
-        return Plan(built, spec, dtype, state.mode)
-    is_large = spec.units * spec.in_units >= _ROW_BY_ROW_FROM_WEIGHTS
-    if rows == 2 and is_matrix and is_large and not training:
-        return plan._replace(row_by_row=np.dtype(dtype) == np.float32)
-    return plan
 
 
 def _linear(F: Any, plan: Plan, x: Tensor, weight: Tensor, bias: Tensor, name: str) -> Tensor:
     options = {"no_bias": bias is None, "num_hidden": plan.spec.units, "flatten": plan.spec.flatten}
-    if not plan.row_by_row:
-        return F.FullyConnected(x, weight, bias, name=name, **options)
-    # A product with one row streams the weights; one with two rows repacks them first.
-    rows = F.split(x, 2, axis=0)
-    return F.concat(*(F.FullyConnected(row, weight, bias, **options) for row in rows), dim=0)
+    return F.FullyConnected(x, weight, bias, name=name, **options)
 
 
 def _features_last(F: Any, plan: Plan, x: Tensor) -> Tensor:
@@ -90,7 +43,7 @@ def means(F: Any, plan: Plan, x: Tensor, w: Weights, draw: Draw = ()) -> Tensor:
     return _linear(F, plan, x, w.weight, w.bias, "fwd")
 
 
-def means_with_zero_gradient(F: Any, plan: Plan, x: Tensor, w: Weights, draw: Draw) -> Tensor:
+def means_keeping_sigma(F: Any, plan: Plan, x: Tensor, w: Weights, draw: Draw) -> Tensor:
     """Reads only the shape of σ, which keeps it in the graph; `Trainer` needs its gradient."""
     y = means(F, plan, x, w)
     for sigma in (w.weight_sigma, w.bias_sigma):
@@ -136,7 +89,7 @@ def independent_two_products(F: Any, plan: Plan, x: Tensor, w: Weights, draw: Dr
 def factorised_two_products(F: Any, plan: Plan, x: Tensor, w: Weights, draw: Draw) -> Tensor:
     """``μ x + f(a) ⊙ (σ (x ⊙ f(b)))``: factorised noise without a q×p temporary."""
     mean = means(F, plan, x, w)
-    by_sequence = plan.held_rows is not None and not plan.spec.flatten and not plan.is_matrix
+    by_sequence = plan.by_row and not plan.spec.flatten and not plan.is_matrix
     if by_sequence:
         x = x.reshape((0, -1, plan.spec.in_units))
         draw = tuple(F.expand_dims(factor, 1) for factor in draw)

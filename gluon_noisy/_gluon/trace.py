@@ -1,0 +1,119 @@
+"""The record of one trace: which noisy layers it called, and how each was computed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import mxnet as mx
+from mxnet.gluon import Parameter
+
+from .._noise.choice import choose
+from .._noise.formulas import Plan
+from .._noise.laws import Draw, Shape, draw_shapes
+from .._noise.modes import Mode
+from .blocks import input_names
+from .stack import in_control_flow
+
+Layer = Any  # a Noisy
+Shapes = Sequence["Shape | None"]
+
+
+class HeldInput(Parameter):
+    """One array of whichever draw a layer holds at the time.
+
+    Gluon feeds and exports it like a parameter, but no block owns it, so it stays out of
+    checkpoints, trainers and copies.
+    """
+
+    def __init__(self, name: str, layer: Layer, part: int) -> None:
+        self.layer, self.part = layer, part
+        super().__init__(
+            name, shape=self.present_shape(), dtype=layer.weight.dtype, differentiable=False
+        )
+
+    def present_shape(self) -> Shape:
+        return draw_shapes(self.layer._spec, self.layer._modes.held.rows)[self.part]
+
+    def data(self, ctx: mx.Context | None = None) -> mx.nd.NDArray:
+        layer = self.layer
+        return layer._modes.held.draw(ctx or mx.current_context(), layer.weight.dtype)[self.part]
+
+    def _reduce(self) -> mx.nd.NDArray:
+        value = self.data(mx.cpu())
+        return value.as_np_ndarray() if mx.util.is_np_array() else value
+
+
+class _Call(NamedTuple):
+    layer: Layer
+    x: mx.sym.Symbol
+    kind: str  # of the mode, which the forward pass may have switched
+    plan: Plan
+
+
+class Trace:
+    """`shapes` are a guess at the input of each call, which `suits` can check afterwards."""
+
+    def __init__(self, shapes: Shapes, training: bool, portable: bool) -> None:
+        self._guesses = iter(shapes)
+        self._training, self._portable = training, portable
+        self._calls: list[_Call] = []  # outside control flow, where no shape can be known
+        self.held: dict[Layer, list[HeldInput]] = {}
+
+    def plan(self, layer: Layer, x: mx.sym.Symbol) -> Plan:
+        mode = layer._modes.current
+        if in_control_flow():
+            return self._choose(layer, mode, None)
+        plan = self._choose(layer, mode, next(self._guesses, None))
+        self._calls.append(_Call(layer, x, mode.kind, plan))
+        return plan
+
+    def held_symbols(self, layer: Layer, plan: Plan) -> Draw:
+        if layer not in self.held:
+            # Layers that share parameters may share a prefix too, but never their noise.
+            name = f"{layer.prefix}noise{len(self.held)}"
+            parts = range(len(draw_shapes(plan.spec, None)))
+            self.held[layer] = [HeldInput(f"{name}_{part}", layer, part) for part in parts]
+        symbols = tuple(x.var().as_nd_ndarray() for x in self.held[layer])
+        # An importer would take the draw for a trainable parameter.
+        return tuple(map(mx.sym.BlockGrad, symbols)) if plan.portable else symbols
+
+    def shapes(self, inputs: Sequence[Shape]) -> Shapes:
+        """The input shape of each call, given those of the graph and the present modes."""
+        known = dict(zip(input_names(len(inputs)), inputs))
+        for layer, parts in self.held.items():
+            if layer._modes.held:  # one graph serves any number of held rows
+                known |= {x.name: x.present_shape() for x in parts}
+        symbols = [call.x for call in self._calls]
+        try:
+            return _infer_shapes(symbols, known) if symbols else []
+        except mx.MXNetError:
+            # The shapes up to the misfit will name it, or lead to a trace that takes these inputs.
+            shapes: list[Shape | None] = []
+            with suppress(mx.MXNetError):
+                for x in symbols:
+                    shapes += _infer_shapes([x], known)
+            return shapes + [None] * (len(symbols) - len(shapes))
+
+    def suits(self, shapes: Shapes) -> bool:
+        """Whether every call has the plan for its shape. A shape that none takes is an error."""
+        for (layer, _, kind, plan), shape in zip(self._calls, shapes):
+            mode = layer._modes.held if kind == "held" else Mode(kind)
+            if shape is not None:
+                layer._check_input(shape, mode)
+            if self._choose(layer, mode, shape) != plan:
+                return False
+        return True
+
+    def _choose(self, layer: Layer, mode: Mode, shape: Shape | None) -> Plan:
+        shape = None if self._portable else shape
+        return choose(layer._spec, layer.weight.dtype, mode, shape, self._training)
+
+
+def _infer_shapes(symbols: list[mx.sym.Symbol], known: Mapping[str, Shape]) -> list[Shape | None]:
+    """The shape of each symbol, in one pass; None where it depends on the data."""
+    graph = mx.sym.Group(symbols)
+    arguments = set(graph.list_arguments())
+    shapes = graph.infer_shape_partial(**{k: v for k, v in known.items() if v and k in arguments})
+    return [s if s and min(s) > 0 else None for s in shapes[1] or [None] * len(symbols)]

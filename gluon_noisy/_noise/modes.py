@@ -1,0 +1,73 @@
+"""Which noise a layer uses: fresh, off or held."""
+
+from __future__ import annotations
+
+import os
+import threading
+from typing import Any
+
+import mxnet as mx
+
+from .laws import Draw
+
+# Held while modes change and while a graph is picked or traced. A traced forward pass may switch
+# modes for a moment, and Gluon's name scopes take one thread at a time.
+LOCK = threading.RLock()
+os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+
+
+class Mode:
+    """Of the kind "fresh", "off", or "held" with its draw.
+
+    A mode never changes. Resampling makes a new one, so a recorded forward keeps its own noise.
+    """
+
+    def __init__(self, kind: str, draw: Draw = (), rows: int | None = None) -> None:
+        self.kind = kind
+        self.rows = rows
+        self.signature = kind, rows is None  # what a graph depends on
+        self._draw = draw
+        self._copies: dict[tuple[mx.Context, Any], Draw] = {}
+
+    def draw(self, ctx: mx.Context, dtype: Any) -> Draw:
+        draw = self._copies.get((ctx, dtype))
+        if draw is None:
+            with mx.autograd.pause():
+                draw = tuple(x.as_in_context(ctx).astype(dtype, copy=False) for x in self._draw)
+            self._copies[ctx, dtype] = draw
+        # Two recordings that share a constant break each other's backward.
+        return tuple(x.detach() for x in draw) if mx.autograd.is_recording() else draw
+
+
+FRESH = Mode("fresh")
+OFF = Mode("off")
+
+
+class Modes:
+    """The modes that are open on one layer. The newest applies, and they close in any order."""
+
+    def __init__(self) -> None:
+        self._open: dict[object, Mode] = {}
+        self.current = FRESH
+        # The newest held one. It outlasts the switches of a forward pass that is being traced.
+        self.held: Mode | None = None
+
+    def open(self, owner: object, mode: Mode) -> None:
+        self._open[owner] = mode
+        self._update()
+
+    def close(self, owner: object) -> None:
+        self._open.pop(owner, None)
+        self._update()
+
+    def replace_current(self, mode: Mode) -> None:
+        self.open(next(reversed(self._open)), mode)
+
+    def _update(self) -> None:
+        modes = list(self._open.values())[::-1]
+        self.current = modes[0] if modes else FRESH
+        self.held = next((mode for mode in modes if mode.kind == "held"), None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # No `with` block will ever release a copy, so it must not inherit a mode.
+        return Modes, ()

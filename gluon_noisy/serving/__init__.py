@@ -1,0 +1,1 @@
+"""Writing a network as files that need nothing of this package."""

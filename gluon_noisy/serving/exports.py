@@ -1,0 +1,64 @@
+"""`export` and `export_onnx`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import mxnet as mx
+from mxnet.gluon import Block
+
+from .._checks import check_choice
+from .files import replacing
+from .graph import trace
+
+
+def export(
+    net: Block, path: str | os.PathLike[str], example: Any, noise: str = "off"
+) -> tuple[str, str]:
+    """Write ``{path}-symbol.json`` and ``{path}-0000.params``, and return their names.
+
+    `net` need not be hybridized, and keeps its noise mode. A failure keeps any earlier files.
+
+    Parameters
+    ----------
+    net : Block
+    path : path
+        The prefix of both files, in a folder that exists.
+    example : array, or tuple of arrays
+        An input batch. The graph's input is ``data``, or ``data0``, ``data1``, ... for several.
+    noise : {"off", "held", "fresh"}
+        "off" and "held" give plain FullyConnected nodes, as `to_dense` does. With "fresh", the
+        graph draws new noise at every call.
+    """
+    check_choice("noise", noise, ("off", "held", "fresh"))
+    symbol_file, params_file = f"{os.fspath(path)}-symbol.json", f"{os.fspath(path)}-0000.params"
+    with replacing(symbol_file, params_file) as (new_symbol, new_params):
+        graph = trace(net, example, noise)
+        auxiliary = set(graph.symbol.list_auxiliary_states())
+        graph.symbol.save(new_symbol)
+        mx.nd.save(
+            new_params,
+            {f"{'aux' if k in auxiliary else 'arg'}:{k}": v for k, v in graph.parameters.items()},
+        )
+    return symbol_file, params_file
+
+
+def export_onnx(net: Block, path: str | os.PathLike[str], example: Any, noise: str = "off") -> str:
+    """Write `net` to the ONNX file `path`, for any batch size, and return its name.
+
+    The arguments are those of `export`, but `noise` is "off" or "held". The file is written only
+    if onnxruntime agrees with MXNet on `example`. It needs the ``onnx`` extra.
+    """
+    check_choice("noise", noise, ("off", "held"))
+    try:
+        from .onnx_model import to_onnx
+    except ImportError as error:
+        raise ImportError(
+            "export_onnx needs MXNet 1.9 and the onnx extra: "
+            f"run `pip install '.[onnx]'` in the gluon_noisy folder ({error})"
+        ) from error
+    with replacing(os.fspath(path)) as (new_file,):
+        Path(new_file).write_bytes(to_onnx(*trace(net, example, noise)))
+    return os.fspath(path)
