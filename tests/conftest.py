@@ -2,6 +2,8 @@ import os
 
 # Tests run side by side, and their matrices are too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# On a GPU, MXNet would multiply in TF32, which differs from the CPU by about 1e-3.
+os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 
 import pytest
 from hypothesis import HealthCheck, settings

@@ -23,6 +23,17 @@ def test_try_gpu(monkeypatch, gpus, index, expected):
     assert try_gpu(index) == expected
 
 
+def test_try_gpu_names_the_repair_of_an_overwritten_cuda_build(monkeypatch, tmp_path):
+    (tmp_path / "mxnet_cu112-1.9.1.dist-info").mkdir()
+    monkeypatch.setattr(mx, "__file__", str(tmp_path / "mxnet" / "__init__.py"))
+    monkeypatch.setattr(mx.runtime.Features, "is_enabled", lambda self, name: False)
+    with pytest.raises(RuntimeError, match=r"--force-reinstall --no-deps mxnet-cu112==1\.9\.1`"):
+        try_gpu()
+    monkeypatch.setattr(mx.runtime.Features, "is_enabled", lambda self, name: True)
+    monkeypatch.setattr(mx.context, "num_gpus", lambda: 0)
+    assert try_gpu() == mx.cpu()
+
+
 def test_try_gpu_rejects_a_negative_index():
     with pytest.raises(ValueError, match="index"):
         try_gpu(-1)
