@@ -110,8 +110,11 @@ def resample_noise(net: Block, seed: int | None = None, *, rows: Any = None) -> 
         Under ``hold_noise(net, rows=n)``, a mask of length n: only its true rows change.
     """
     _refuse_inside_a_trace("resample_noise")
-    layers = [layer for layer in _layers(net) if layer._modes.current.kind == "held"]
+    layers = [
+        x for x in dict.fromkeys(noisy_layers(net).values()) if x._modes.current.kind == "held"
+    ]
     if not layers:
+        _layers(net)  # it may name a deeper cause
         raise ValueError("resample_noise needs held noise: call it inside `with hold_noise(net):`")
     generator = _generator(seed)
     if rows is None:

@@ -56,8 +56,7 @@ def to_noisy(net: Block, select: str | re.Pattern[str] | None = None, **noisy_op
             # Tied means get a tied σ.
             sigma_name = f"{mean.name}_sigma"
             if sigma_name not in sigmas:
-                init = getattr(noisy, f"{name}_sigma").init
-                sigmas[sigma_name] = _parameter_like(mean, sigma_name, init)
+                sigmas[sigma_name] = _sigma_for(mean, sigma_name, getattr(noisy, f"{name}_sigma"))
             blocks.set_parameter(noisy, f"{name}_sigma", sigmas[sigma_name])
         return noisy
 
@@ -149,8 +148,9 @@ def _selected_dense_layers(net: Block, select: str | re.Pattern[str] | None) -> 
     return list(dict.fromkeys(selected))
 
 
-def _parameter_like(mean: Parameter, name: str, init: mx.init.Initializer) -> Parameter:
-    sigma = Parameter(name, mean.grad_req, mean.shape, mean.dtype, mean.lr_mult, mean.wd_mult, init)
+def _sigma_for(mean: Parameter, name: str, default: Parameter) -> Parameter:
+    sigma = Parameter(name, mean.grad_req, mean.shape, mean.dtype, mean.lr_mult)
+    sigma.wd_mult, sigma.init = default.wd_mult, default.init
     sigma.initialize(ctx=mean.list_ctx())
     return sigma
 

@@ -89,7 +89,10 @@ class Noisy(NoisyBlock):
 
         def parameter(name: str, shape: Shape, init: Any) -> Parameter:
             created = self.params.get(name, shape=shape, dtype=dtype)
-            created.init = created.init or init  # a shared parameter keeps its own
+            if created.init is None:  # a shared parameter keeps its own settings
+                created.init = init
+                if init is sigma:
+                    created.wd_mult = 0.0  # weight decay would end the exploration
             return created
 
         with self.name_scope():

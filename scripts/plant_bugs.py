@@ -10,22 +10,19 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 
 # (what goes wrong, module, right code, wrong code)
+LAWS, FORMULAS, CHOICE = "_noise/laws", "_noise/formulas", "_noise/choice"
+CACHE, STREAMS = "_gluon/graph_cache", "_noise/streams"
 BUGS = [
-    ("noise of scale 0.9", "noise", "normal(size=shape,", "normal(scale=0.9, size=shape,"),
-    ("no f", "noise", "return x * F.rsqrt(F.abs(x) + tiny(dtype))", "return x"),
-    (
-        "shared input and output factors",
-        "noise",
-        "(spec.in_units, None)",
-        "(0, spec.units)",
-    ),
-    ("recordings share held arrays", "noise", "x.detach() for x in draw", "x for x in draw"),
-    ("σ reads μ's gradient array", "formulas", "broadcast_add(F.elem", "elemwise_add(F.elem"),
-    ("a stale graph", "graphs", "(x.noise_state.mode, x.noise_state.rows,", "(x.noise_state.rows,"),
-    ("exports freeze weight noise", "formulas", "if plan.portable:", "if False:"),
-    ("NaN gradient at a zero row", "formulas", "variance + tiny(plan.dtype)", "variance"),
-    ("no σ gradient under no_noise", "formulas", "if training or shape is None", "if False"),
-    ("leaving a block forgets the outer mode", "control", "state = state\n", "state = FRESH\n"),
+    ("noise of scale 0.9", LAWS, "scale=1.0", "scale=0.9"),
+    ("no f", LAWS, "return x * F.rsqrt(F.abs(x) + tiny(dtype))", "return x"),
+    ("shared input and output factors", LAWS, "(spec.in_units, None)", "(0, spec.units)"),
+    ("recordings share held arrays", "_noise/modes", "x.detach() for x in draw", "x for x in draw"),
+    ("σ reads μ's gradient array", FORMULAS, "broadcast_add(F.elem", "elemwise_add(F.elem"),
+    ("a stale graph", CACHE, "(mode.kind, mode.rows,", "(None, mode.rows,"),
+    ("exports freeze weight noise", FORMULAS, "if not plan.portable:", "if True:"),
+    ("NaN gradient at a zero row", FORMULAS, "variance + tiny(wide)", "variance"),
+    ("no σ gradient under no_noise", FORMULAS, "if not plan.training:", "if True:"),
+    ("leaving a block forgets the outer mode", "_noise/modes", ".pop(owner, None)", ".clear()"),
     ("a mask picks the other rows", "control", "flatnonzero(mask)", "flatnonzero(mask == 0)"),
     (
         "bias σ divided by √q",
@@ -33,9 +30,14 @@ BUGS = [
         "(units,), sigma)",
         "(units,), mx.init.Constant(0.5 / units**0.5))",
     ),
-    ("copies share storage", "_gluon", "[array.copy() for", "[array.detach() for"),
+    ("copies share storage", "_gluon/copying", "[array.copy() for", "[array.detach() for"),
     ("tied layers bake one draw", "convert", "owners.count(source) > 1", "False"),
     ("the article's factorised bias σ", "article", "math.sqrt(_ARTICLE_NOISE_SCALE)", "0.1"),
+    ("large batches take two products", CHOICE, "rows >= many", "False"),
+    ("two rows get separate draws", CHOICE, "rows == 1", "rows in (1, 2)"),
+    ("a frozen weight silences its bias", FORMULAS, "bias is None or not plan.training", "True"),
+    ("every thread has the same stream", STREAMS, "*_forks, next(_tickets))", "*_forks)"),
+    ("threads share a static graph", CACHE, "if current_thread() is not self._owner", "if False"),
 ]
 
 

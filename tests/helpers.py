@@ -47,6 +47,37 @@ class TwoHeads(nn.HybridBlock):
         return self.left(hidden), self.right(hidden)
 
 
+class Program(nn.HybridBlock):
+    """Runs ``function(F, body, *inputs)``."""
+
+    def __init__(self, function, body):
+        super().__init__()
+        self.function, self.body = function, body
+
+    def hybrid_forward(self, F, *inputs):
+        return self.function(F, self.body, *inputs)
+
+
+def _twice_by_while_loop(F, n, x):
+    def step(count, hidden):
+        return [], [count + 1, F.tanh(n(hidden))]
+
+    start = F.BlockGrad(x.sum() * 0)
+    return F.contrib.while_loop(lambda count, _: count < 2, step, [start, x], 2)[1][1]
+
+
+# Programs for a block `n` that keeps the width of its input.
+CONTROL_FLOW = {
+    "foreach": lambda F, n, x: F.contrib.foreach(
+        lambda row, hidden: ([], F.tanh(n(row + hidden))), F.stack(x, -x), x
+    )[1],
+    "while_loop": _twice_by_while_loop,
+    "cond": lambda F, n, x: F.contrib.cond(
+        F.BlockGrad(x.square().sum()) > 0, lambda: n(x), lambda: n(-x)
+    ),
+}
+
+
 def randomise(net, ctx=None, seed=0):
     """Initialise so that no two entries are equal: a constant σ would hide a transposition."""
     net.initialize(ctx=ctx)

@@ -130,6 +130,8 @@ def test_frozen_layers_stay_frozen():
     noisy = to_noisy(net)
     assert [p.grad_req for p in noisy.collect_params().values()] == ["null"] * 4 + ["write"] * 4
     assert noisy[1].weight.lr_mult == noisy[1].weight_sigma.lr_mult == 0.5
+    assert (noisy[1].weight.wd_mult, noisy[1].weight_sigma.wd_mult) == (1, 0)
+    assert noisy[1].bias_sigma.wd_mult == 0
     assert to_dense(noisy)[0].bias.grad_req == "null"
 
 

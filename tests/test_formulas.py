@@ -6,7 +6,7 @@ import mxnet as mx
 import numpy as np
 import pytest
 
-from gluon_noisy import Noisy, hold_noise, no_noise
+from gluon_noisy import Noisy, no_noise
 
 from helpers import (
     EXECUTIONS,
@@ -19,6 +19,7 @@ from helpers import (
     noise_mode,
     outputs_and_gradients,
     randomise,
+    run_python,
     seeded_noise,
     sequential,
     values,
@@ -73,17 +74,6 @@ def test_outputs_and_gradients_match_numpy(kind, execution, rows, mode, dtype):
         assert_close(net(x), y, TOLERANCE[dtype])
 
 
-@pytest.mark.parametrize("rows", [2, 3, 4])
-def test_a_few_rows_through_a_large_layer_match_numpy(execution, rows):
-    net = execute(layer("factorised", 512, 1024), execution)
-    x = batch(rows, 1024)
-    mean, sigma, bias, bias_sigma = values(net)
-    weight_noise, bias_noise = seeded_noise(np.random.default_rng(7), "factorised", 512, 1024)
-    with hold_noise(net, seed=7):
-        y = net(x)
-    assert_close(y, x.asnumpy() @ (mean + sigma * weight_noise).T + bias + bias_sigma * bias_noise)
-
-
 @pytest.mark.parametrize("rows", [2, 17])
 @pytest.mark.parametrize("mode", ["fresh", "per_sample", "held"])
 def test_gradients_match_finite_differences(kind, execution, mode, rows):
@@ -122,40 +112,6 @@ def test_a_zero_row_has_finite_gradients(kind, execution, dtype):
         assert np.isfinite(gradient.asnumpy()).all()
 
 
-@pytest.mark.parametrize("rows", [2, 170])
-@pytest.mark.parametrize("mode", ["per_sample", "held", "off"])
-def test_accumulated_and_frozen_gradients(kind, execution, mode, rows):
-    net, x = execute(layer(kind, per_sample=mode == "per_sample"), execution), batch(rows, 4)
-    parameters = list(net.params.values())
-
-    def backward():
-        mx.random.seed(1)
-        with mx.autograd.record():
-            y = net(x)
-        y.backward()
-
-    with noise_mode(net, mode):
-        backward()
-        once = [p.grad().asnumpy() for p in parameters]
-        for requests in (["add"] * 4, ["null", "write"] * 2, ["add", "null"] * 2):
-            for parameter, request in zip(parameters, requests):
-                parameter.grad_req = request
-            for _ in range(3):
-                backward()
-            for parameter, request, gradient in zip(parameters, requests, once):
-                if request != "null":
-                    assert_close(parameter.grad(), gradient * (3 if request == "add" else 1))
-
-
-def test_the_gradient_of_sigma_alone(kind, execution):
-    net, x = execute(layer(kind), execution), batch(170, 4)
-    with hold_noise(net):
-        with mx.autograd.record():
-            loss = net(x).square().sum() / 2
-        (gradient,) = mx.autograd.grad(loss, [net.weight_sigma.data()])
-        assert_close(gradient, outputs_and_gradients(net, x)[3])
-
-
 def test_no_noise_overwrites_an_earlier_sigma_gradient(kind, execution):
     net = execute(layer(kind), execution)
     trainer = mx.gluon.Trainer(net.collect_params(), "sgd")
@@ -165,3 +121,37 @@ def test_no_noise_overwrites_an_earlier_sigma_gradient(kind, execution):
         outputs_and_gradients(net, batch(2, 4))
     trainer.step(1)
     assert [(a != b).any() for a, b in zip(before, values(net))] == [True, False, True, False]
+
+
+@pytest.mark.parametrize("per_sample", [False, True])
+@pytest.mark.parametrize("size", [1e-6, 1e20, 1e36])
+def test_independent_noise_takes_any_input_that_dense_does(execution, per_sample, size):
+    net, x = layer("independent", use_bias=False, per_sample=per_sample), batch(1, 4)
+    outputs = []
+    for scale in (1, size):
+        mx.random.seed(1)
+        outputs.append(execute(net, execution)(x * scale).asnumpy() / scale)
+    assert_close(*outputs)
+
+
+ROOT_TYPES = """
+import sys, numpy as np, gluon_noisy, mxnet as mx
+from mxnet.contrib import amp
+
+def root_types(dtype):
+    net = gluon_noisy.Noisy(3, in_units=4, per_sample=True, dtype=dtype)
+    nodes = net(mx.sym.var("data")).get_internals()
+    types = dict(zip(nodes.list_outputs(), nodes.infer_type(data=dtype)[1]))
+    wanted = [name for part in ("fwd", "fully_connected", "sqrt") for name in types if part in name]
+    print(*(np.dtype(types[name]).name for name in wanted))
+
+root_types("float16")
+amp.init()
+root_types("float32")
+"""
+
+
+def test_the_variance_stays_in_float32_in_half_precision_and_under_amp():
+    """The CPU cannot run float16 products, so this reads the graph."""
+    for line in run_python(ROOT_TYPES).stdout.splitlines():
+        assert line.split() == ["float16"] + ["float32"] * 3

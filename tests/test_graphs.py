@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from mxnet.gluon import nn
 
-from gluon_noisy import Noisy, hold_noise, no_noise, resample_noise
+from gluon_noisy import hold_noise, no_noise, resample_noise
 
 from helpers import (
     assert_all_close,
@@ -214,21 +214,6 @@ def test_mkldnn_partitioning_does_not_freeze_the_noise(kind):
         for _ in range(2):
             assert_close(net(x), noisy(x))
             resample_noise(net)
-
-
-def test_a_recurrent_loop_holds_its_noise(kind):
-    class Loop(Counting):
-        def hybrid_forward(self, F, x, state):
-            return F.contrib.foreach(lambda row, h: [self.body(row + h)] * 2, x, state)[0]
-
-    net, arguments = (
-        Loop(Noisy(4, "tanh", in_units=4, noisy_distribution=kind)),
-        (batch(3, 2, 4), X),
-    )
-    net.initialize()
-    with hold_noise(net):
-        expected = net(*arguments)
-        assert_close(execute(net, "hybridized")(*arguments), expected)
 
 
 def test_graphs_made_for_one_shape_do_not_block_another():

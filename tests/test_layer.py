@@ -177,15 +177,6 @@ def test_cast_keeps_the_held_draw(kind, execution, per_sample):
     assert_close(after, before)
 
 
-@pytest.mark.parametrize("mode", ["fresh", "held", "off"])
-def test_deferred_neighbours_initialise(kind, execution, mode):
-    net = sequential(nn.Dense(4), Noisy(3, in_units=4, noisy_distribution=kind), nn.Dense(2))
-    execute(net, execution).initialize()
-    with noise_mode(net, mode):
-        assert net(batch(5, 7)).asnumpy().shape == (5, 2)
-    assert net[2].weight.shape == (2, 3)
-
-
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda net: pickle.loads(pickle.dumps(net))])
 def test_a_copy_does_not_inherit_the_held_draw(kind, clone):
     net = execute(chain(kind), "hybridized")

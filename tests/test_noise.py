@@ -9,7 +9,7 @@ import pytest
 from gluon_noisy import Noisy, hold_noise, resample_noise
 from gluon_noisy._noise.laws import signed_sqrt
 
-from helpers import assert_close, batch, execute, f, layer, output_variance
+from helpers import Program, assert_close, batch, execute, f, layer, output_variance, values
 
 DRAWS = 2500
 
@@ -106,10 +106,27 @@ def test_per_sample_factors_pass_through_f(execution):
     assert_standard_normal(y * np.abs(y))
 
 
+def test_one_vector_has_the_law_of_independent_weights(execution):
+    net, x = execute(layer("independent"), execution), batch(1, 4)
+    mean, _, bias, _ = values(net)
+    y = np.vstack([net(x).asnumpy() for _ in range(DRAWS)]) - x.asnumpy() @ mean.T - bias
+    standardised = y / np.sqrt(output_variance("independent", net, x))
+    assert_standard_normal(standardised)
+    assert_uncorrelated(np.hstack([standardised[1:], standardised[:-1]]))
+
+
 @pytest.mark.parametrize("rows", [2, 100])
 def test_rows_share_a_fresh_draw_by_default(kind, execution, rows):
     y = execute(layer(kind), execution)(batch(1, 4).tile((rows, 1))).asnumpy()
     assert_close(y, np.tile(y[0], (rows, 1)))
+
+
+def test_the_vectors_of_one_sequence_share_a_fresh_draw(execution):
+    net = Program(
+        lambda F, n, x: n(x.tile((3, 1)).expand_dims(0)), layer("independent", flatten=False)
+    )
+    y = execute(net, execution)(batch(1, 4)).asnumpy()[0]
+    assert_close(y, np.tile(y[0], (3, 1)))
 
 
 def test_f_is_exact_and_finite_at_zero():

@@ -5,8 +5,9 @@ Set GLUON_NOISY_SEQUENCES for a longer run.
 
 import os
 import tempfile
-from dataclasses import dataclass
-from functools import cache
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import cache, partial
 
 import mxnet as mx
 import numpy as np
@@ -19,7 +20,7 @@ import gluon_noisy as gn
 
 from helpers import (
     EXECUTIONS,
-    assert_all_close,
+    Program,
     assert_close,
     batch,
     execute,
@@ -35,6 +36,25 @@ HELD_ROWS = 3
 TOLERANCE = 2e-4
 # Each block that can be controlled, hybridized or called, and the layers in it.
 BLOCKS = {"net": [0, 1, 2], "body": [0, 1], "first": [0], "second": [1], "last": [2]}
+
+
+def flow_program(flow, width, F, n, x):
+    """A loop calls `n` twice and returns the second output; `cond` calls it once.
+
+    The output is a state whose first value depends on x. With Dense too, MXNet's backward pass goes
+    wrong on a loop's stacked outputs, and on a state that starts as a constant.
+    """
+    zero = F.BlockGrad(x.sum() * 0)
+    start = x.sum(axis=1, keepdims=True).tile((1, width))
+    if flow == "foreach":
+        return F.contrib.foreach(lambda row, y: ([], y * 0 + n(row)), F.stack(x, x), start)[1]
+    if flow == "cond":
+        return F.contrib.cond(zero == 0, lambda: n(x), lambda: -n(x))
+    steps = F.contrib.while_loop(
+        lambda i, y: i < 2, lambda i, y: ([], [i + 1, y * 0 + n(x)]), [zero, start], 2
+    )
+    return steps[1][1]
+
 
 blocks = st.sampled_from(["net", *BLOCKS])
 batch_sizes = st.sampled_from([1, 3, 20, 70])
@@ -64,7 +84,12 @@ class ModelLayer:
     use_bias: bool
     per_sample: bool
     weights: list  # μw, σw, μb, σb
-    noise: object = "fresh"  # or "off", or (εw, εb), with a leading axis if held by rows
+    opened: dict = field(default_factory=dict)  # the noise of each open block, oldest first
+
+    @property
+    def noise(self):
+        """Either "fresh", "off", or (εw, εb), with a leading axis if held by rows."""
+        return [*self.opened.values()][-1] if self.opened else "fresh"
 
     @property
     def rows(self):
@@ -73,14 +98,14 @@ class ModelLayer:
     def draw(self, rng, rows=None):
         return seeded_noise(rng, self.kind, *self.weights[0].shape, self.use_bias, rows)
 
-    def noise_by_row(self, x, stream):
+    def noise_by_row(self, x, stream, one_vector):
         """(εw, εb) for each row."""
         (q, p), n = self.weights[0].shape, len(x)
         if self.noise == "off":
             noise = np.zeros((q, p)), np.zeros(q)
         elif self.noise != "fresh":
             noise = self.noise
-        elif not self.per_sample:
+        elif not (self.per_sample or (one_vector and self.kind == "independent")):
             noise = self.draw(stream)
         elif self.kind == "factorised":
             b, a = (f(stream.standard_normal((n, width))) for width in (p, q))
@@ -93,11 +118,11 @@ class ModelLayer:
         return np.broadcast_to(noise[0], (n, q, p)), np.broadcast_to(noise[1], (n, q))
 
 
-def model_pass(layers, x, seed):
+def model_pass(layers, x, stream, one_vector):
     """The output of a tanh chain, and the gradients of its sum for the parameters."""
-    stream, tape = GlobalStream(seed), []
+    tape = []
     for layer in layers:
-        weight_noise, bias_noise = layer.noise_by_row(x, stream)
+        weight_noise, bias_noise = layer.noise_by_row(x, stream, one_vector)
         mean, sigma, bias, bias_sigma = layer.weights
         weight = mean + sigma * weight_noise
         y = np.tanh(np.einsum("nqp,np->nq", weight, x) + bias + bias_sigma * bias_noise)
@@ -142,24 +167,31 @@ class NoisyNetwork(RuleBasedStateMachine):
         body = sequential(*self.layers[:2])
         self.net = execute(sequential(body, self.layers[2]), execution)
         self.blocks = dict(zip(BLOCKS, [self.net, body, *self.layers]))
+        self.programs = {}
 
     def teardown(self):
         while self.entered:
-            self.leave(False)
+            self.leave(0, False)
         self.folder.cleanup()
 
     def models(self, name):
         return [self.model[i] for i in BLOCKS[name]]
 
-    def check(self, run, name, size, seed, models=None):
+    def check(
+        self, run, name, size, seed, models=None, recording=False, knows_shape=True, passes=1
+    ):
         models = models or self.models(name)
         size = HELD_ROWS if any(m.rows for m in models) else size
         ctx = self.contexts[seed % len(self.contexts)]
         x = batch(size, WIDTHS[BLOCKS[name][0]], dtype=self.dtype, ctx=ctx, seed=seed)
-        expected, gradients = model_pass(models, x.asnumpy(), seed)
+        stream, one_vector = GlobalStream(seed), size == 1 and knows_shape and not recording
+        for _ in range(passes):
+            expected, gradients = model_pass(models, x.asnumpy(), stream, one_vector)
         if any(m.noise == "fresh" for m in models):
             mx.random.seed(seed)
-        y = run(x)
+        x.attach_grad()  # so that a backward pass exists when every parameter is frozen
+        with mx.autograd.record() if recording else nullcontext():
+            y = run(x)
         assert (y.ctx, np.dtype(y.dtype)) == (ctx, self.dtype)
         assert_close(y, expected, TOLERANCE)
         return y, gradients
@@ -180,9 +212,9 @@ class NoisyNetwork(RuleBasedStateMachine):
 
     def enter(self, name, manager, noises):
         manager.__enter__()
-        self.entered.append((manager, [(m, m.noise) for m in self.models(name)]))
+        self.entered.append(manager)
         for model, noise in zip(self.models(name), noises):
-            model.noise = noise
+            model.opened[manager] = noise
 
     @rule(name=blocks, mode=st.sampled_from(["off", "fresh"]))
     def switch(self, name, mode):
@@ -201,12 +233,12 @@ class NoisyNetwork(RuleBasedStateMachine):
         )
 
     @precondition(lambda self: self.entered)
-    @rule(by_exception=st.booleans())
-    def leave(self, by_exception):
-        manager, before = self.entered.pop()
+    @rule(index=st.integers(-1, 3), by_exception=st.booleans())
+    def leave(self, index, by_exception):
+        manager = self.entered.pop(index % len(self.entered))
         manager.__exit__(*((KeyError, KeyError(), None) if by_exception else [None] * 3))
-        for model, noise in before:
-            model.noise = noise
+        for model in self.model:
+            model.opened.pop(manager, None)
 
     @precondition(lambda self: any(isinstance(m.noise, tuple) for m in self.model))
     @rule(name=blocks, seed=seeds, mask=st.none() | st.tuples(*[st.booleans()] * HELD_ROWS))
@@ -221,23 +253,51 @@ class NoisyNetwork(RuleBasedStateMachine):
             new = model.draw(rng, model.rows)
             if mask is not None:
                 new = tuple(np.where(mask, a.T, b.T).T for a, b in zip(new, model.noise))
-            model.noise = new
+            model.opened[[*model.opened][-1]] = new
 
     @rule(name=blocks, size=batch_sizes, seed=seeds)
     def record(self, name, size, seed):
-        def run(x):
-            with mx.autograd.record():
-                return self.blocks[name](x)
-
-        self.recorded.append((name, *self.check(run, name, size, seed)))
+        checked = self.check(self.blocks[name], name, size, seed, recording=True)
+        self.recorded.append((name, *checked))
 
     @precondition(lambda self: self.recorded)
     @rule(index=st.integers(0, 5))
     def backward(self, index):
         name, y, expected = self.recorded.pop(index % len(self.recorded))
         y.backward()
-        parameters = self.blocks[name].collect_params().values()
-        assert_all_close([p.grad(y.ctx) for p in parameters], expected, TOLERANCE)
+        for parameter, gradient in zip(self.blocks[name].collect_params().values(), expected):
+            if parameter.grad_req != "null":
+                assert_close(parameter.grad(y.ctx), gradient, TOLERANCE)
+
+    @rule(requests=st.lists(st.sampled_from(["write", "null"]), min_size=12, max_size=12))
+    def freeze(self, requests):
+        self.recorded.clear()
+        for parameter, request in zip(self.net.collect_params().values(), requests):
+            parameter.grad_req = request
+
+    @rule(
+        flow=st.sampled_from(["foreach", "while_loop", "cond"]),
+        name=blocks,
+        execution=st.sampled_from(list(EXECUTIONS)),
+        size=batch_sizes,
+        seed=seeds,
+        recording=st.booleans(),
+    )
+    def control_flow(self, flow, name, execution, size, seed, recording):
+        if (flow, name, execution) not in self.programs:
+            program = Program(
+                partial(flow_program, flow, WIDTHS[BLOCKS[name][-1] + 1]), self.blocks[name]
+            )
+            self.programs[flow, name, execution] = execute(program, execution)
+        program = self.programs[flow, name, execution]
+        # Inside a traced loop, a layer cannot know that its input is one vector.
+        is_known = execution == "imperative"
+        self.recorded.clear()
+        options = {"recording": recording, "knows_shape": is_known, "passes": 1 + (flow != "cond")}
+        y, gradients = self.check(program, name, size, seed, **options)
+        if recording:
+            self.recorded.append((name, y, gradients))
+            self.backward(0)
 
     @rule(size=batch_sizes, seed=seeds)
     def train(self, size, seed):
@@ -249,9 +309,10 @@ class NoisyNetwork(RuleBasedStateMachine):
             self.backward(0)
         mx.gluon.Trainer(self.net.collect_params(), "sgd", {"learning_rate": 0.1}).step(size)
         gradients = (sum(parts) for parts in zip(*total))
-        for model in self.model:
-            for i in range(4 if model.use_bias else 2):
-                model.weights[i] = model.weights[i] - 0.1 / size * next(gradients)
+        for model, layer in zip(self.model, self.layers):
+            for i, (parameter, gradient) in enumerate(zip(layer.params.values(), gradients)):
+                if parameter.grad_req != "null":
+                    model.weights[i] = model.weights[i] - 0.1 / size * gradient
 
     @rule(dtype=st.sampled_from(["float32", "float64"]), layer_by_layer=st.booleans())
     def cast(self, dtype, layer_by_layer):
@@ -287,7 +348,7 @@ class NoisyNetwork(RuleBasedStateMachine):
             return noise, self.model
         noise = "off" if noise == "held" else noise
         return noise, [
-            ModelLayer(m.kind, m.use_bias, m.per_sample, m.weights, noise) for m in self.model
+            ModelLayer(m.kind, m.use_bias, m.per_sample, m.weights, {0: noise}) for m in self.model
         ]
 
     @rule(noise=st.sampled_from(["off", "held"]), size=batch_sizes, seed=seeds)
@@ -307,13 +368,13 @@ class NoisyNetwork(RuleBasedStateMachine):
     def export(self, noise, size, seed):
         noise, models = self.models_for(noise)
         gn.export(self.net, self.prefix, batch(1, WIDTHS[0], dtype=self.dtype), noise)
-        self.check(self.imported, "net", size, seed, models)
+        self.check(self.imported, "net", size, seed, models, knows_shape=False)
 
     @precondition(lambda self: self.net._cached_graph)
     @rule(size=batch_sizes, seed=seeds)
     def export_with_gluon(self, size, seed):
         self.net.export(self.prefix)
-        self.check(self.imported, "net", size, seed)
+        self.check(self.imported, "net", size, seed, knows_shape=False)
 
 
 TestNoisyNetwork = NoisyNetwork.TestCase

@@ -7,19 +7,21 @@ instance changes, never its class.
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
+from threading import Thread, current_thread
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import mxnet as mx
 from mxnet.autograd import is_recording
 from mxnet.gluon import HybridBlock, Parameter
+from mxnet.ndarray import NDArray
 
 from .._noise.choice import choose
 from .._noise.formulas import Plan
 from .._noise.laws import Draw, Shape, draw_symbols
 from .._noise.modes import LOCK
+from .._noise.streams import own_stream
 from .blocks import flatten, regroup
 from .stack import callers, current_trace
 from .trace import Layer, Shapes, Trace
@@ -27,6 +29,7 @@ from .trace import Layer, Shapes, Trace
 _SHADOWED = ("_call_cached_op", "_clear_cached_op", "_infer_attrs", "export", "optimize_for")
 _GRAPH_STATE = ("_cached_graph", "_cached_op", "_cached_op_args", "_in_format", "_out_format")
 _MAX_REMEMBERED_CALLS = 1024
+_Inputs = tuple[Any, ...]  # the nesting of the arrays, then the shape of each
 
 
 class NoisyBlock(HybridBlock):
@@ -73,6 +76,15 @@ class _Graph(NamedTuple):
     state: SimpleNamespace  # stands in for the block, which threads could not share
     gradients: list[tuple[Parameter, Any]]
 
+    def gradients_moved(self) -> bool:
+        """After `reset_ctx` or the like, a static graph would go on writing to the old arrays."""
+        return any(parameter._grad is not arrays for parameter, arrays in self.gradients)
+
+
+def _describe(args: Sequence[Any]) -> _Inputs:
+    flat, layout = flatten(args)
+    return str(layout), *(x.shape for x in flat if x is not None)
+
 
 class GraphCache:
     def __init__(self, block: HybridBlock) -> None:
@@ -94,17 +106,25 @@ class GraphCache:
         self._remembered: dict[Any, _Graph] = {}  # by situation and shapes
         self._trace: Trace | None = None  # the latest
         self._example: Any = None
-        self._owner: threading.Thread | None = None
+        self._owner: Thread | None = None  # the first caller, whose graphs alone are static
 
     # The shadowed methods
 
     def _call_cached_op(self, *args: Any) -> Any:
-        block, state = self._block, self._graph_for(args).state
-        if len(args) > 1 or state._in_format != [0] or state._out_format != 0 or block._callback:
+        own_stream()
+        block, x = self._block, args[0]
+        is_one_array = len(args) == 1 and isinstance(x, NDArray)
+        inputs = ("", x.shape) if is_one_array else _describe(args)
+        recording = is_recording()
+        with LOCK:
+            graph = self._remembered.get(self._call(inputs, recording))
+            if graph is None or (recording and graph.gradients_moved()):
+                graph = self._find(args, inputs, recording)
+        state = graph.state
+        if not is_one_array or state._out_format != 0 or block._callback:
             return type(block)._call_cached_op(SimpleNamespace(**vars(block) | vars(state)), *args)
-        # One array in and out: skipping Gluon's regrouping pays for finding the graph.
-        x, ctx = args[0], mx.current_context()
-        return state._cached_op(*[x if own else p.data(ctx) for own, p in state._cached_op_args])
+        # Skipping Gluon's regrouping pays for finding the graph.
+        return state._cached_op(*[x if own else p.data() for own, p in state._cached_op_args])
 
     def _clear_cached_op(self) -> None:
         with LOCK:
@@ -140,49 +160,38 @@ class GraphCache:
 
     # Finding a graph
 
-    def _graph_for(self, args: Sequence[Any]) -> _Graph:
-        if len(args) == 1 and isinstance(args[0], mx.nd.NDArray):
-            layout, shapes = "", [args[0].shape]
-        else:
-            flat, nesting = flatten(args)
-            layout, shapes = str(nesting), [x.shape for x in flat if x is not None]
-        recording = is_recording()
-        with LOCK:
-            graph = self._remembered.get((self._situation(layout, recording), *self._sizes(shapes)))
-            if graph is None:
-                graph = self._find(args, layout, shapes, recording)
-            # After `reset_ctx` or the like, a static graph would write to the old gradient arrays.
-            if recording and any(p._grad is not arrays for p, arrays in graph.gradients):
-                self._forget()
-                graph = self._find(args, layout, shapes, recording)
-            return graph
+    def _call(self, inputs: _Inputs, recording: bool) -> tuple[Any, ...]:
+        """All that the plans of a call depend on."""
+        call = [inputs, recording, current_thread() is self._owner]
+        for layer in self._layers:
+            mode = layer._modes.current
+            call.append((mode.kind, mode.rows, layer.weight._dtype))
+        return tuple(call)
 
-    def _situation(self, layout: str, recording: bool) -> tuple[Any, ...]:
-        """All that a graph depends on, but for sizes."""
-        modes = [(x._modes.current.signature, x.weight.dtype) for x in self._layers]
-        return layout, recording, threading.current_thread() is self._owner, *modes
+    def _situation(self, inputs: _Inputs, recording: bool) -> tuple[Any, ...]:
+        """The same without sizes, of which one graph may suit many."""
+        call = self._call(inputs[:1], recording)
+        return *call[:3], *((kind, rows is None, dtype) for kind, rows, dtype in call[3:])
 
-    def _sizes(self, shapes: list[Shape]) -> list[Any]:
-        return shapes + [x._modes.current.rows for x in self._layers]
-
-    def _find(
-        self, args: Sequence[Any], layout: str, shapes: list[Shape], recording: bool
-    ) -> _Graph:
-        self._owner = self._owner or threading.current_thread()
-        for graph in self._graphs.get(self._situation(layout, recording), ()):
+    def _find(self, args: Sequence[Any], inputs: _Inputs, recording: bool) -> _Graph:
+        if recording and any(x.gradients_moved() for found in self._graphs.values() for x in found):
+            self._forget()
+        self._owner = self._owner or current_thread()
+        shapes = inputs[1:]
+        for graph in self._graphs.get(self._situation(inputs, recording), ()):
             if graph.trace.suits(graph.trace.shapes(shapes)):
                 break
         else:
             graph = self._build(args, self._retrace(args, shapes, recording))
-            self._graphs.setdefault(self._situation(layout, recording), []).append(graph)
+            self._graphs.setdefault(self._situation(inputs, recording), []).append(graph)
         if len(self._remembered) >= _MAX_REMEMBERED_CALLS:
             self._remembered.clear()
-        self._remembered[(self._situation(layout, recording), *self._sizes(shapes))] = graph
+        self._remembered[self._call(inputs, recording)] = graph
         return graph
 
     # Making a graph
 
-    def _retrace(self, args: Sequence[Any], shapes: list[Shape], recording: bool) -> Trace:
+    def _retrace(self, args: Sequence[Any], shapes: Sequence[Shape], recording: bool) -> Trace:
         """Trace on a guess at the layers' shapes, infer them all at once, and correct it."""
         guess = self._trace.shapes(shapes) if self._trace else ()
         for _ in range(2):
@@ -201,7 +210,7 @@ class GraphCache:
         inputs = [p for _, p in block._cached_op_args if p.name in used or p not in sigmas]
         block._cached_op_args = [(False, p) for p in inputs]
         flags = block._flags
-        if threading.current_thread() is not self._owner:
+        if current_thread() is not self._owner:
             # A static graph keeps the random stream of the thread that first ran it.
             block._flags = [flag for flag in flags if not flag[0].startswith("static")]
         try:
@@ -213,7 +222,7 @@ class GraphCache:
     def _start_trace(self, args: Sequence[Any], guess: Shapes, training: bool) -> Trace:
         block = self._block
         flat, layout = flatten(args)
-        flat = [x.detach() if isinstance(x, mx.nd.NDArray) else x for x in flat]
+        flat = [x.detach() if isinstance(x, NDArray) else x for x in flat]
         self._example = regroup(flat, layout)
         self._trace = Trace(guess, training, portable=bool(block._backend))
         HybridBlock._clear_cached_op(block)

@@ -21,7 +21,9 @@ def callers(function_name: str) -> Iterator[dict[str, Any]]:
 
 def current_trace() -> tuple[HybridBlock, Sequence[Any]] | None:
     """The block whose graph is being traced, and its inputs."""
-    return next(((x["self"], x["args"]) for x in callers("_get_graph")), None)
+    for caller in callers("_get_graph"):
+        return caller["self"], caller["args"]
+    return None
 
 
 def in_control_flow() -> bool:

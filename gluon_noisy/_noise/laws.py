@@ -9,6 +9,8 @@ from typing import Any, Callable, NamedTuple
 import mxnet as mx
 import numpy as np
 
+from .streams import own_stream
+
 Shape = tuple[int, ...]
 Tensor = Any  # an NDArray or a Symbol, to match F
 
@@ -39,15 +41,23 @@ def signed_sqrt(F: Any, x: Tensor, dtype: Any) -> Tensor:
 
 
 def normal(F: Any, shape: Shape, dtype: Any, ctx: mx.Context | None = None) -> Tensor:
-    # The NumPy-style operator takes half the time of `F.random.normal`. An empty context keeps
-    # the device out of the graph.
-    return F.np.random.normal(size=shape, dtype=dtype, ctx=ctx or "").as_nd_ndarray()
+    return _sample(F, ctx, loc=0.0, size=shape, dtype=dtype)
 
 
 def normal_like(F: Any, like: Tensor, dtype: Any) -> Tensor:
+    if F is mx.nd:
+        return normal(F, like.shape, dtype, like.ctx)
     zeros = F.BlockGrad(F.zeros_like(like)).as_np_ndarray()
-    ctx = like.ctx if F is mx.nd else ""
-    return F.BlockGrad(F.np.random.normal(zeros, dtype=dtype, ctx=ctx).as_nd_ndarray())
+    return F.BlockGrad(_sample(F, None, zeros, loc=None, dtype=dtype))
+
+
+def _sample(F: Any, ctx: mx.Context | None, *mean: Tensor, **options: Any) -> Tensor:
+    own_stream()
+    # The NumPy-style operator takes half the time of `F.random.normal`. Its public wrapper would
+    # write a device into the graph, and control flow refuses an empty one.
+    if ctx is not None:
+        options["ctx"] = ctx
+    return F.np._internal.normal(*mean, scale=1.0, **options).as_nd_ndarray()
 
 
 def draw_shapes(spec: Spec, rows: int | None) -> list[Shape]:
@@ -78,6 +88,7 @@ def draw_arrays(spec: Spec, dtype: Any, ctx: mx.Context, rows: int | None = None
     """A new draw from MXNet's stream: the same numbers that `draw_symbols` would get."""
     if not spec.factorised:
         return _draw(mx.nd, spec, dtype, rows, partial(normal, mx.nd, dtype=dtype, ctx=ctx))
+    own_stream()
     sampler, anchor = _samplers.get(spec, dtype, ctx, rows)
     recording = mx.autograd.set_recording(False)
     try:

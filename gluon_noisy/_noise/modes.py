@@ -25,7 +25,6 @@ class Mode:
     def __init__(self, kind: str, draw: Draw = (), rows: int | None = None) -> None:
         self.kind = kind
         self.rows = rows
-        self.signature = kind, rows is None  # what a graph depends on
         self._draw = draw
         self._copies: dict[tuple[mx.Context, Any], Draw] = {}
 
@@ -64,9 +63,11 @@ class Modes:
         self.open(next(reversed(self._open)), mode)
 
     def _update(self) -> None:
-        modes = list(self._open.values())[::-1]
-        self.current = modes[0] if modes else FRESH
-        self.held = next((mode for mode in modes if mode.kind == "held"), None)
+        current, held = FRESH, None
+        for current in self._open.values():
+            if current.kind == "held":
+                held = current
+        self.current, self.held = current, held
 
     def __reduce__(self) -> tuple[Any, ...]:
         # No `with` block will ever release a copy, so it must not inherit a mode.
