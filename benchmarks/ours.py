@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from worker import DQN, Case, Work, serve
+from worker import Case, Work, serve
 
 import gluon_noisy as gn
 
@@ -39,10 +39,7 @@ def network(name: str, case: Case) -> nn.HybridSequential:
 
 
 def prepare(name: str, case: Case) -> Work:
-    if case.work == "dqn":
-        return dqn_step()
     net = network(name, case)
-    mode = None
     if name == "ours" and case.noise in ("off", "held", "rows"):
         rows = case.rows if case.noise == "rows" else None
         mode = gn.no_noise(net) if case.noise == "off" else gn.hold_noise(net, rows=rows)
@@ -72,18 +69,7 @@ def prepare(name: str, case: Case) -> Work:
             act()
         act()
 
-    work = {f.__name__: f for f in (act, train, resample, resample_return, switch)}[case.work]
-    work.mode = mode  # dropping the context manager would leave the mode
-    return work
-
-
-def dqn_step() -> Work:
-    from gluon_noisy.agents import dqn, environments, networks, settings
-
-    same_as_pfrl = {"update_every": 1, "return_steps": 1, "learning_rate": 1e-3}
-    run = settings.Settings("CartPole-v1", steps=10**9, **DQN, **same_as_pfrl)
-    env = environments.make_env(run.env_id)
-    return dqn.learn(networks.new_network(env, run, mx.cpu()), env, run).__next__
+    return {f.__name__: f for f in (act, train, resample, resample_return, switch)}[case.work]
 
 
 if __name__ == "__main__":

@@ -4,18 +4,31 @@ from __future__ import annotations
 
 from typing import Any
 
-import gymnasium as gym
 import pfrl
 import torch
 from tianshou.utils.net.discrete import NoisyLinear as TianshouLinear
 from torchrl.modules import NoisyLinear as TorchRLLinear
-from worker import DQN, Case, Work, serve
+from worker import Case, Work, serve
+
+
+class IndependentLinear(torch.nn.Linear):
+    """Independent noise as a PyTorch user would write it: none of the libraries has it."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs)
+        self.weight_sigma = torch.nn.Parameter(torch.full_like(self.weight, 0.017))
+        self.bias_sigma = torch.nn.Parameter(torch.full_like(self.bias, 0.017))
+
+    def forward(self, x: Any) -> Any:
+        weight = torch.addcmul(self.weight, self.weight_sigma, torch.randn_like(self.weight))
+        bias = torch.addcmul(self.bias, self.bias_sigma, torch.randn_like(self.bias))
+        return torch.nn.functional.linear(x, weight, bias)
 
 
 def prepare(name: str, case: Case) -> Work:
-    if case.work == "dqn":
-        return dqn_step()
-    if name == "PFRL":  # it draws inside every forward call
+    if name == "PyTorch":
+        layer, resample = IndependentLinear(case.inputs, case.outputs), None
+    elif name == "PFRL":  # it draws inside every forward call
         layer = pfrl.nn.FactorizedNoisyLinear(torch.nn.Linear(case.inputs, case.outputs))
         resample = None
     elif name == "Tianshou":
@@ -46,35 +59,6 @@ def prepare(name: str, case: Case) -> Work:
         forward().backward(upstream)
 
     return train if case.work == "train" else act
-
-
-def dqn_step() -> Work:
-    width, nn = DQN["hidden_units"], torch.nn
-    layers = nn.Linear(4, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 2)
-    net = nn.Sequential(*layers, pfrl.q_functions.DiscreteActionValueHead())
-    pfrl.nn.to_factorized_noisy(net, sigma_scale=0.5)
-    agent = pfrl.agents.DQN(
-        net,
-        torch.optim.Adam(net.parameters()),
-        pfrl.replay_buffers.ReplayBuffer(100_000),
-        gamma=0.99,
-        explorer=pfrl.explorers.Greedy(),
-        replay_start_size=DQN["warmup_steps"],
-        minibatch_size=DQN["batch_size"],
-        update_interval=1,
-        target_update_interval=DQN["target_every"],
-    )
-    env = gym.make("CartPole-v1")
-    observation, _ = env.reset(seed=0)
-
-    def step() -> None:
-        nonlocal observation
-        observation, reward, terminated, truncated, _ = env.step(agent.act(observation))
-        agent.observe(observation, reward, terminated, truncated)
-        if terminated or truncated:
-            observation, _ = env.reset()
-
-    return step
 
 
 if __name__ == "__main__":

@@ -18,7 +18,9 @@ from worker import Case
 
 ROUNDS = 7
 PEERS = ("PFRL", "Tianshou", "TorchRL")
+TORCH = (*PEERS, "PyTorch")
 HOLDING_PEERS = PEERS[1:]  # PFRL cannot hold a draw
+INDEPENDENT_RIVALS = ("PyTorch", "article")
 SMALL = {"inputs": 128, "outputs": 128}
 SQUARE = {"inputs": 1024, "outputs": 1024}
 HUGE = {"inputs": 7840, "outputs": 2048}
@@ -30,12 +32,18 @@ ROWS: list[tuple[str, Case, tuple[str, ...]]] = [
     ("act, 128→128", Case("act", **SMALL), PEERS),
     ("train, batch 32", Case("train", 32), PEERS),
     ("train, batch 256, 1024→1024", Case("train", 256, **SQUARE), PEERS),
-    ("act, independent", Case("act", kind="independent"), ("article",)),
-    (
-        "act, independent, per_sample",
-        Case("act", kind="independent", noise="per_sample"),
-        ("article",),
-    ),
+    *[
+        (f"{work}, independent, batch {n}", Case(work, n, kind="independent"), INDEPENDENT_RIVALS)
+        for work, n in [("act", 1), ("act", 32), ("train", 32)]
+    ],
+    *[
+        (
+            f"act, independent, per_sample, batch {n}",
+            Case("act", n, kind="independent", noise="per_sample"),
+            INDEPENDENT_RIVALS,
+        )
+        for n in (1, 32)
+    ],
     ("act, rows=32", Case("act", 32, noise="rows"), ("Dense",)),
     ("act, no_noise", Case("act", noise="off"), ("Dense",)),
     ("act, no_noise, 128→128", Case("act", noise="off", **SMALL), ("Dense",)),
@@ -43,7 +51,6 @@ ROWS: list[tuple[str, Case, tuple[str, ...]]] = [
     ("act in no_noise, then outside it, 128→128", Case("switch", **SMALL), ()),
     ("resample_noise, waited for", Case("resample", noise="held"), ("Tianshou",)),
     ("resample_noise, until it returns", Case("resample_return", noise="held"), ("Tianshou",)),
-    ("DQN step on CartPole", Case("dqn"), ("PFRL",)),
     *[
         (f"{name}, {execution}", case._replace(execution=execution), PEERS)
         for execution in ("hybridized", "imperative")
@@ -97,7 +104,7 @@ def main(peers_python: str, pattern: str = "") -> None:
                 if not re.search(pattern, label):
                     continue
                 names = ["ours", *["Dense"] * (case.work in ("act", "train")), *rivals]
-                times = measure({name: peers if name in PEERS else ours for name in names}, case)
+                times = measure({name: peers if name in TORCH else ours for name in names}, case)
                 cells = [label, f"{times['ours']:.0f}", f"{times.get('Dense', 0):.0f}".lstrip("0")]
                 if rivals:
                     best = min(rivals, key=times.get)

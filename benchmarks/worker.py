@@ -9,11 +9,10 @@ from functools import lru_cache
 from typing import Any, Callable, NamedTuple
 
 Work = Callable[[], Any]
-DQN = {"hidden_units": 128, "batch_size": 32, "target_every": 250, "warmup_steps": 100}
 
 
 class Case(NamedTuple):
-    work: str  # "act", "train", "resample", "resample_return", "switch" or "dqn"
+    work: str  # "act", "train", "resample", "resample_return" or "switch"
     rows: int = 1
     inputs: int = 3136
     outputs: int = 512
@@ -34,7 +33,7 @@ def serve(prepare: Callable[[str, Case], Work], finish: Work = lambda: None) -> 
     @lru_cache(maxsize=4)
     def warmed_up(name: str, case: Case) -> Work:
         work = prepare(name, case)
-        for _ in range(300 if case.work == "dqn" else 3):
+        for _ in range(3):
             work()
         return work
 

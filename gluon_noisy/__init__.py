@@ -7,7 +7,7 @@ vars(_numpy).setdefault("bool", bool)
 
 from .article import load_article_parameters
 from .control import fresh_noise, hold_noise, no_noise, resample_noise
-from .convert import to_dense, to_noisy
+from .convert import clone, to_dense, to_noisy
 from .device import try_gpu
 from .diagnostics import sigma_bar
 from .layer import Noisy
@@ -17,6 +17,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Noisy",
+    "clone",
     "export",
     "export_onnx",
     "fresh_noise",

@@ -13,9 +13,10 @@ from mxnet.gluon import Block
 
 from ._checks import check_initialised, check_integer
 from ._gluon.stack import current_trace
+from ._imported import check_imported_noise
 from ._noise.laws import draw_arrays, draw_seeded
 from ._noise.modes import FRESH, LOCK, OFF, Mode
-from .layer import Noisy, noisy_layers
+from .layer import Noisy, blocks_by_path, noisy_layers
 
 
 class Switch:
@@ -56,13 +57,13 @@ class Switch:
 
 def no_noise(net: Block) -> Switch:
     """Use the means alone inside the block. The output equals Dense's; σ gets a zero gradient."""
-    layers = _layers(net)
+    layers = _layers(net, "off")
     return Switch(layers, lambda: [OFF] * len(layers))
 
 
 def fresh_noise(net: Block) -> Switch:
     """Draw new noise at every call inside the block: the default, restored within another mode."""
-    layers = _layers(net)
+    layers = _layers(net, "fresh")
     return Switch(layers, lambda: [FRESH] * len(layers))
 
 
@@ -79,7 +80,7 @@ def hold_noise(net: Block, seed: int | None = None, *, rows: int | None = None) 
         Hold a separate draw for each of this many rows. Every batch must then have that length,
         and the noise must be factorised.
     """
-    layers = _layers(net)
+    layers = _layers(net, "held")
     _generator(seed)  # a bad seed fails here, not on entry
     if rows is not None:
         rows = check_integer("rows", rows, minimum=1)
@@ -114,7 +115,7 @@ def resample_noise(net: Block, seed: int | None = None, *, rows: Any = None) -> 
         x for x in dict.fromkeys(noisy_layers(net).values()) if x._modes.current.kind == "held"
     ]
     if not layers:
-        _layers(net)  # it may name a deeper cause
+        _layers(net, "held")  # it may name a deeper cause
         raise ValueError("resample_noise needs held noise: call it inside `with hold_noise(net):`")
     generator = _generator(seed)
     if rows is None:
@@ -138,12 +139,22 @@ def _refuse_inside_a_trace(name: str) -> None:
         )
 
 
-def _layers(net: Block) -> list[Noisy]:
-    layers = list(dict.fromkeys(noisy_layers(net).values()))
-    if not layers:
+def _layers(net: Block, mode: str) -> list[Noisy]:
+    blocks = blocks_by_path(net)
+    check_imported_noise(blocks, mode)
+    layers = list(dict.fromkeys(x for x in blocks.values() if isinstance(x, Noisy)))
+    if layers:
+        check_initialised(p for layer in layers for p in (layer.weight, layer.weight_sigma))
+        return layers
+    made_dense = [x._keeps_noisy_means for x in blocks.values() if hasattr(x, "_keeps_noisy_means")]
+    if not made_dense:
         raise ValueError("net has no Noisy layer: build it with Noisy, or convert it with to_noisy")
-    check_initialised(p for layer in layers for p in (layer.weight, layer.weight_sigma))
-    return layers
+    if mode != "off" or not all(made_dense):
+        raise ValueError(
+            f"net has no Noisy layer to switch to {mode!r}: to_dense or export has fixed its "
+            "noise. If a forward pass makes this switch, use Gluon's net.export, which keeps σ"
+        )
+    return []
 
 
 def _generator(seed: int | None) -> np.random.Generator | None:

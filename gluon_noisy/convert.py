@@ -1,4 +1,4 @@
-"""Copies of a network with Dense turned into Noisy, and back."""
+"""Copies of a network: as it is, with Dense turned into Noisy, and back."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from mxnet.gluon import Block, HybridBlock, Parameter, nn
 
 from ._checks import check_choice, check_initialised
 from ._gluon import blocks, copying
+from ._imported import check_imported_noise
 from ._noise.formulas import Weights, noisy_weights
 from .layer import Noisy, blocks_by_path, noisy_layers
 
@@ -21,6 +22,17 @@ _NOISY_OPTIONS = (
     "weight_initializer",
     "bias_initializer",
 )
+
+
+def clone(net: Block) -> Any:
+    """Return an independent copy of `net`, such as a target network, with fresh noise.
+
+    Its parameters have names of their own, so both can sit in one parent block. Checkpoints from
+    ``save_parameters`` load into either. `net` must be initialised, with no deferred shapes.
+    """
+    twin = copy_with(net, [])
+    copying.rename(twin, "clone")
+    return twin
 
 
 def to_noisy(net: Block, select: str | re.Pattern[str] | None = None, **noisy_options: Any) -> Any:
@@ -81,6 +93,7 @@ def to_dense(net: Block, noise: str = "off") -> Any:
                 f"{layer.name} is a {type(layer).__name__}, whose own forward no Dense can "
                 "replace: make Noisy a child of that block instead of its base class"
             )
+    check_imported_noise(blocks_by_path(net), noise)
     if noise == "held":
         _check_held(layers)
     owners = [p for block in set(blocks_by_path(net).values()) for p in block.params.values()]
@@ -91,6 +104,7 @@ def to_dense(net: Block, noise: str = "off") -> Any:
             spec.units, use_bias=spec.use_bias, flatten=spec.flatten, prefix=noisy.prefix
         )
         baked = noise == "held" and noisy._modes.current.kind == "held"
+        dense._keeps_noisy_means = not baked  # so that `no_noise` in a forward pass accepts it
         values = _held_weights(noisy) if baked else (None, None)
         for name, value in zip(_mean_names(noisy), values):
             source = getattr(noisy, name)
@@ -113,6 +127,7 @@ def copy_with(
     """Copy `net`, with each of `layers` replaced by what `convert` makes of it."""
     parameters = {p for block in blocks_by_path(net).values() for p in block.params.values()}
     check_initialised(sorted(parameters, key=lambda p: p.name))
+    mx.nd.waitall()  # a static graph writes BatchNorm's statistics without telling the engine
     copies = {p: copying.copy_parameter(p) for p in parameters}
     with mx.autograd.pause():
         replacements = {x: convert(x, copies) for x in layers} if convert else {}

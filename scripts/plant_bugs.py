@@ -37,7 +37,10 @@ BUGS = [
     ("two rows get separate draws", CHOICE, "rows == 1", "rows in (1, 2)"),
     ("a frozen weight silences its bias", FORMULAS, "bias is None or not plan.training", "True"),
     ("every thread has the same stream", STREAMS, "*_forks, next(_tickets))", "*_forks)"),
-    ("threads share a static graph", CACHE, "if current_thread() is not self._owner", "if False"),
+    ("a copy is taken before BatchNorm is done", "convert", "mx.nd.waitall()", "pass"),
+    ("a copy keeps the original's closures", "_gluon/references", "and leads_in(x)]", "and False]"),
+    ("ONNX sees the example alone", "serving/onnx_checks", 'yield "random inputs", inputs', "pass"),
+    ("threads share a static graph", CACHE, "current_thread() is not self._owner", "False"),
 ]
 
 

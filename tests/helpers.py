@@ -165,6 +165,20 @@ def output_variance(kind, noisy, x):
     return variance
 
 
+def imported(files, inputs="data"):
+    return nn.SymbolBlock.imports(files[0], inputs, files[1])
+
+
+def served(file, *inputs):
+    import onnx
+    import onnxruntime
+
+    onnx.checker.check_model(file, full_check=True)
+    session = onnxruntime.InferenceSession(file)
+    names = [value.name for value in session.get_inputs()]
+    return session.run(None, {name: x.asnumpy() for name, x in zip(names, inputs)})
+
+
 def run_python(code, *arguments, **options):
     command = [sys.executable, "-c", code, *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)

@@ -141,7 +141,12 @@ PROGRAMS = {
     "stop_gradient": lambda F, n, x: (n(x) - F.stop_gradient(n(2 * x))) ** 2,
     "double Q": lambda F, n, x: n(x).max(axis=1) - n(2 * x).pick(n(-x).argmax(axis=1)),
     **CONTROL_FLOW,
+    "stacked outputs": lambda F, n, x: F.contrib.foreach(
+        lambda row, _: (n(row), []), F.stack(x, -x), []
+    )[0],
     "in and after a loop": lambda F, n, x: n(CONTROL_FLOW["foreach"](F, n, x)),
+    "in and after a branch": lambda F, n, x: n(CONTROL_FLOW["cond"](F, n, x)),
+    "after a mask": lambda F, n, x: n(n(F.contrib.boolean_mask(x, F.ones_like(x.sum(axis=1))))),
 }
 
 

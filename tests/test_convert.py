@@ -3,9 +3,11 @@ import numpy as np
 import pytest
 from mxnet.gluon import nn
 
-from gluon_noisy import Noisy, hold_noise, no_noise, sigma_bar, to_dense, to_noisy
+from gluon_noisy import Noisy, clone, export, hold_noise, no_noise, sigma_bar, to_dense, to_noisy
 
 from helpers import (
+    CONTROL_FLOW,
+    Program,
     TwoHeads,
     as_list,
     assert_all_close,
@@ -14,6 +16,7 @@ from helpers import (
     chain,
     differ,
     execute,
+    imported,
     layer,
     outputs_and_gradients,
     randomise,
@@ -162,9 +165,9 @@ def test_a_copy_made_under_a_mode_is_not_stuck_in_it(kind):
 def test_an_imported_graph_beside_dense_layers_is_kept(tmp_path):
     torso, x = execute(randomise(sequential(nn.Dense(4, in_units=4))), "hybridized"), batch(2, 4)
     torso(x)
-    torso.export(prefix := str(tmp_path / "torso"))
-    imported = nn.SymbolBlock.imports(f"{prefix}-symbol.json", "data", f"{prefix}-0000.params")
-    net = sequential(imported, randomise(nn.Dense(2, in_units=4)))
+    net = sequential(
+        imported(export(torso, tmp_path / "torso", x)), randomise(nn.Dense(2, in_units=4))
+    )
     expected = net(x)
     assert_close(to_dense(to_noisy(net))(x), expected, 0)
 
@@ -229,3 +232,53 @@ def test_bad_conversions_name_the_way_out():
         to_dense(noisy, "held")
     with hold_noise(noisy, rows=2), pytest.raises(ValueError, match="without rows="):
         to_dense(noisy, "held")
+
+
+def test_a_clone_of_a_network_that_ran_learns_on_its_own(kind, execution):
+    net = execute(to_noisy(randomise(Tangled()), noisy_distribution=kind), execution)
+    step(net, IMAGES)
+    with hold_noise(net, seed=1):
+        twin = clone(net)
+        assert differ(twin(IMAGES)[0], twin(IMAGES)[0])
+        with hold_noise(twin, seed=1):
+            assert_all_close(twin(IMAGES), net(IMAGES), 0)
+    assert twin.head.weight is twin.tied.weight
+    before = values(net)
+    step(twin, IMAGES)
+    assert_all_close(values(net), before, 0)
+    assert (values(twin)[-1] != before[-1]).any()
+
+
+def with_an_imported_torso(kind, folder):
+    return sequential(imported(export(layer(kind, 4), folder / "torso", batch(1, 4))), layer(kind))
+
+
+@pytest.mark.parametrize(
+    "build", [lambda kind, _: layer(kind), lambda kind, _: chain(kind), with_an_imported_torso]
+)
+def test_clones_share_a_parent_and_checkpoints(kind, execution, build, tmp_path):
+    online, x, file = build(kind, tmp_path), batch(2, 4), str(tmp_path / "net")
+    online(x)
+    target = clone(online)
+    both = execute(
+        TwoHeads(nn.Flatten(), online, TwoHeads(nn.Flatten(), target, clone(target))), execution
+    )
+    assert len(both.collect_params().keys()) == 3 * len(online.collect_params().keys())
+    for source, destination in [(online, target), (target, online)]:
+        step(source, x)
+        with no_noise(both):
+            assert differ(both(x)[0], both(x)[1][0])
+            source.save_parameters(file)
+            destination.load_parameters(file)
+            assert_close(both(x)[0], both(x)[1][0], 0)
+
+
+def test_a_static_loop_stays_right_in_the_network_and_its_dense_copy():
+    """In stock MXNet, static_shape spoils about one such network in three."""
+    for seed in range(20):
+        loop = Program(lambda F, n, x: CONTROL_FLOW["foreach"](F, n, x - 1), layer("factorised", 4))
+        net, x = sequential(loop, layer("factorised")), batch(5, 4, seed=seed)
+        with no_noise(net):
+            expected = net(x)
+            execute(net, "static")
+            assert_all_close([net(x), to_dense(net)(x)], [expected] * 2)

@@ -9,9 +9,20 @@ import numpy as np
 import pytest
 from mxnet.gluon import nn
 
-from gluon_noisy import Noisy, export, export_onnx, hold_noise, no_noise, to_noisy
+from gluon_noisy import (
+    Noisy,
+    export,
+    export_onnx,
+    fresh_noise,
+    hold_noise,
+    no_noise,
+    to_dense,
+    to_noisy,
+)
 
 from helpers import (
+    CONTROL_FLOW,
+    Program,
     as_list,
     assert_all_close,
     assert_close,
@@ -19,12 +30,14 @@ from helpers import (
     chain,
     differ,
     execute,
+    imported,
     layer,
     noise_mode,
     output_variance,
     randomise,
     run_stock_mxnet,
     sequential,
+    served,
 )
 
 X = batch(2, 4)
@@ -55,20 +68,6 @@ class Crossed(nn.HybridBlock):
     def hybrid_forward(self, F, first, second):
         hidden = self.left(second)
         return self.right(self.right(hidden + first)), hidden
-
-
-def imported(files, inputs="data"):
-    return nn.SymbolBlock.imports(files[0], inputs, files[1])
-
-
-def served(file, *inputs):
-    import onnx
-    import onnxruntime
-
-    onnx.checker.check_model(file, full_check=True)
-    session = onnxruntime.InferenceSession(file)
-    names = [value.name for value in session.get_inputs()]
-    return session.run(None, {name: x.asnumpy() for name, x in zip(names, inputs)})
 
 
 RUN_EXPORT = """
@@ -138,7 +137,8 @@ def test_a_fresh_graph_equals_the_network_after_the_same_seed(
     outputs = []
     for block in (net, imported(export(net, tmp_path / "net", x, "fresh"))):
         mx.random.seed(4)
-        outputs.append(block(x))
+        with mx.autograd.record():  # or the network would take a short cut for one vector
+            outputs.append(block(x))
     assert_close(*outputs)
 
 
@@ -230,3 +230,178 @@ def test_onnx_names_its_extra(tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, "gluon_noisy.serving.onnx_model", raising=False)
     with pytest.raises(ImportError, match=r"\[onnx\]"):
         export_onnx(layer("factorised"), tmp_path / "net.onnx", X)
+
+
+def noisy_torso(kind, source, folder):
+    """A SymbolBlock whose graph has our noise in it."""
+    torso, prefix = layer(kind, 4, per_sample=source == "per_sample"), str(folder / "torso")
+    if source == "held":
+        with hold_noise(execute(torso, "hybridized")):
+            torso(X)
+            torso.export(prefix)
+        return imported((f"{prefix}-symbol.json", f"{prefix}-0000.params"))
+    files = export(
+        Program(CONTROL_FLOW["foreach"], torso) if source == "loop" else torso, prefix, X, "fresh"
+    )
+    if source == "0.1.0":  # its samplers had an empty context
+        graph = json.loads(Path(files[0]).read_text())
+        for node in graph["nodes"]:
+            if node["op"] == "_npi_normal":
+                node["attrs"]["ctx"] = ""
+        Path(files[0]).write_text(json.dumps(graph))
+    return imported(files)
+
+
+@pytest.mark.parametrize("source", ["fresh", "per_sample", "loop", "held", "0.1.0"])
+def test_noise_in_an_imported_graph_is_never_left_on(kind, source, tmp_path):
+    net = sequential(noisy_torso(kind, source, tmp_path), layer(kind))
+    allowed, refused = (hold_noise, fresh_noise)[:: 1 if source == "held" else -1]
+    with allowed(net):
+        assert differ(net(X), net(X)) == (source != "held")
+    for job in (no_noise, refused, to_dense, lambda net: export(net, tmp_path / "net", X)):
+        with pytest.raises(ValueError, match=r"net\.0 is an imported graph.*noise='off'"):
+            job(net)
+    assert not list(tmp_path.glob("net*"))
+
+
+def test_other_randomness_in_an_imported_graph_is_not_our_noise(tmp_path):
+    def jitter(F, x):
+        own = F.np.random.normal(size=(2, 3)).as_nd_ndarray() + F.random.normal(shape=(2, 3))
+        return x + own
+
+    torso = sequential(layer("factorised"), nn.Dropout(0.5), nn.HybridLambda(jitter))
+    with no_noise(execute(torso, "hybridized")):
+        torso(X)
+        torso.export(prefix := str(tmp_path / "torso"))  # it keeps σ
+    net = sequential(
+        imported((f"{prefix}-symbol.json", f"{prefix}-0000.params")), layer("factorised", 2, 3)
+    )
+    with no_noise(net):
+        assert imported(export(net, tmp_path / "net", X))(X).shape == (2, 2)
+
+
+def test_a_forward_pass_that_switches_noise_off_exports(kind, tmp_path):
+    def program(F, body, x):
+        with no_noise(body[0]):
+            return body(x)
+
+    net = Program(program, chain(kind))
+    with no_noise(net):
+        assert_all_close(
+            [to_dense(net)(X), imported(export(net, tmp_path / "net", X))(X)], [net(X)] * 2
+        )
+    with hold_noise(net), pytest.raises(ValueError, match=r"use Gluon's net\.export"):
+        export(net, tmp_path / "held", X, "held")
+
+
+def test_an_export_made_while_recording_is_for_inference(tmp_path):
+    net = Program(lambda F, n, x: n(x) * (1 + mx.autograd.is_training()), layer("factorised"))
+    with mx.autograd.record():
+        files = export(net, tmp_path / "net", X)
+    assert_close(imported(files)(X), to_dense(net)(X))
+
+
+@needs_onnx
+@pytest.mark.parametrize(
+    ("program", "example", "message"),
+    [
+        (
+            lambda F, n, x: F.broadcast_sub(n(x), n(x).mean(axis=0, exclude=True, keepdims=True)),
+            mx.nd.zeros((1, 4)),
+            "disagree on random inputs",
+        ),
+        (
+            lambda F, n, x: n(x).reshape((2, 3)),
+            X,
+            r"fails on random inputs of shape \(1, 4\).*batch_axis",
+        ),
+    ],
+)
+def test_onnx_is_checked_beyond_the_example(program, example, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        export_onnx(
+            Program(program, layer("factorised", use_bias=False)), tmp_path / "net", example
+        )
+    assert not list(tmp_path.iterdir())
+
+
+@needs_onnx
+@pytest.mark.parametrize(
+    ("first", "example"),
+    [
+        (lambda: nn.Embedding(5, 2), [[0, 4], [3, 1]]),
+        (lambda: nn.HybridLambda(lambda F, x: F.relu(F.log(x))), [[1, 2, 3, 4]]),
+    ],
+)
+def test_onnx_checks_keep_to_the_inputs_that_a_network_takes(first, example, tmp_path):
+    net, x = randomise(sequential(first(), Noisy(2, in_units=4))), mx.nd.array(example)
+    assert_close(served(export_onnx(net, tmp_path / "net", x), x)[0], to_dense(net)(x))
+
+
+@needs_onnx
+@pytest.mark.parametrize("layout", ["TNC", "NTC"])
+@pytest.mark.parametrize(("cell", "states"), [("GRU", 0), ("GRU", 1), ("LSTM", 0), ("LSTM", 2)])
+def test_onnx_frees_the_batch_axis_of_recurrent_inputs(cell, states, layout, tmp_path, capfd):
+    def program(F, body, x, state=None):
+        if state is None:
+            return body[1](body[0](x))
+        y, state = body[0](x, state)
+        return body[1](y), *state
+
+    def inputs(rows):
+        x = batch(6, rows, 2) if layout == "TNC" else batch(rows, 6, 2)
+        return x, *(batch(1, rows, 4, seed=seed) for seed in range(states))
+
+    def nested(arrays):
+        return (arrays[0], list(arrays[1:])) if states else arrays
+
+    recurrent = getattr(mx.gluon.rnn, cell)(4, layout=layout, input_size=2)
+    net = randomise(Program(program, sequential(recurrent, Noisy(3, in_units=4, flatten=False))))
+    if states:
+        with pytest.raises(ValueError, match="batch_axis must give"):
+            export_onnx(net, tmp_path / "net", nested(inputs(2)))
+    axes = 1 if layout == "TNC" else [0, *[1] * states]
+    file = export_onnx(net, tmp_path / "net", nested(inputs(2)), batch_axis=axes)
+    for rows in (1, 7):
+        assert_all_close(served(file, *inputs(rows)), as_list(to_dense(net)(*nested(inputs(rows)))))
+    assert capfd.readouterr() == ("", "")
+
+
+@needs_onnx
+def test_onnx_takes_a_fixed_shape_and_an_imported_graph(tmp_path):
+    net = Program(lambda F, n, x: n(x).reshape((2, 3)), layer("factorised"))
+    block = imported(export(net, tmp_path / "net", X))
+    file = export_onnx(block, tmp_path / "net.onnx", X, batch_axis=None)
+    assert_close(served(file, X)[0], to_dense(net)(X))
+
+
+@needs_onnx
+@pytest.mark.parametrize("batch_axis", [2, -3, 0.0, "0", [0, 0], []])
+def test_a_bad_batch_axis_is_named(batch_axis, tmp_path):
+    with pytest.raises(ValueError, match=r"^batch_axis"):
+        export_onnx(layer("factorised"), tmp_path / "net", X, batch_axis=batch_axis)
+
+
+@needs_onnx
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_onnx_names_a_type_that_cannot_run(dtype, tmp_path, capfd):
+    net = randomise(sequential(nn.Conv2D(1, 1, in_channels=1), Noisy(2, in_units=4)))
+    net.cast(dtype)
+    with pytest.raises(ValueError, match=r"float32|float16"):
+        export_onnx(net, tmp_path / "net", batch(2, 1, 2, 2, dtype=dtype))
+    assert not list(tmp_path.iterdir())
+    assert capfd.readouterr() == ("", "")
+
+
+@needs_onnx
+def test_onnx_refuses_a_model_that_protobuf_cannot_hold(tmp_path, monkeypatch):
+    monkeypatch.setattr("gluon_noisy.serving.onnx_model._MAX_WEIGHT_BYTES", 4 * 15 - 1)
+    with pytest.raises(ValueError, match="GiB of weights"):
+        export_onnx(layer("factorised"), tmp_path / "net", X)
+
+
+@needs_onnx
+def test_the_onnx_converter_prints_nothing(tmp_path, capfd):
+    net = Program(lambda F, n, x: 1 - n(x), layer("factorised"))
+    export_onnx(net, tmp_path / "net", X)
+    assert capfd.readouterr() == ("", "")

@@ -133,17 +133,6 @@ def test_a_dropped_network_is_collected(kind):
     assert reference() is None
 
 
-def test_noise_works_after_a_data_dependent_shape(kind):
-    class Masked(Counting):
-        def hybrid_forward(self, F, x, mask):
-            return self.body(F.contrib.boolean_mask(x, mask))
-
-    net, arguments = Masked(layer(kind)), (batch(3, 4), mx.nd.array([1, 0, 1]))
-    with hold_noise(net):
-        expected = net(*arguments)
-        assert_close(execute(net, "hybridized")(*arguments), expected)
-
-
 @pytest.mark.skipif(not hasattr(nn.Block, "save"), reason="needs MXNet 1.9")
 def test_a_restored_architecture_is_not_frozen(kind, tmp_path):
     saved = execute(chain(kind), "hybridized")

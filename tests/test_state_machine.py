@@ -41,8 +41,8 @@ BLOCKS = {"net": [0, 1, 2], "body": [0, 1], "first": [0], "second": [1], "last":
 def flow_program(flow, width, F, n, x):
     """A loop calls `n` twice and returns the second output; `cond` calls it once.
 
-    The output is a state whose first value depends on x. With Dense too, MXNet's backward pass goes
-    wrong on a loop's stacked outputs, and on a state that starts as a constant.
+    The output is a state whose first value depends on x. With Dense too, MXNet's while_loop cannot
+    record stacked outputs, and gives wrong gradients if a state starts as a constant.
     """
     zero = F.BlockGrad(x.sum() * 0)
     start = x.sum(axis=1, keepdims=True).tile((1, width))

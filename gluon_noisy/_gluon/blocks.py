@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import mxnet as mx
-from mxnet.gluon import Block, Parameter, nn
+from mxnet.gluon import Block, Parameter, SymbolBlock, nn
 from mxnet.gluon.block import _flatten, _regroup
 
 
@@ -23,6 +23,10 @@ def parameters_by_path(block: Block) -> dict[str, Parameter]:
 
 def dense_options(dense: nn.Dense) -> dict[str, Any]:
     return {"flatten": dense._flatten, "use_bias": dense.bias is not None}
+
+
+def imported_symbol(block: SymbolBlock) -> mx.sym.Symbol:
+    return block._cached_graph[1]
 
 
 def flatten(nested: Any) -> tuple[list[Any], Any]:

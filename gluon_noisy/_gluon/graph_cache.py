@@ -41,6 +41,10 @@ class NoisyBlock(HybridBlock):
             if active and isinstance(block, HybridBlock):
                 GraphCache.of(block)
 
+    def _collect_params_with_prefix(self, prefix: str = "") -> dict[str, Parameter]:
+        mx.nd.waitall()  # `save_parameters` is about to read them, BatchNorm's too: see `export`
+        return super()._collect_params_with_prefix(prefix)
+
     def __setattr__(self, name: str, value: Any) -> None:
         # `Block.load` restores graphs frozen in one noise mode; renaming us is its only signal.
         if name == "_name" and name in vars(self):
@@ -146,6 +150,7 @@ class GraphCache:
 
     def export(self, *args: Any, **kwargs: Any) -> Any:
         block = self._block
+        mx.nd.waitall()  # a static graph writes BatchNorm's statistics without telling the engine
         with LOCK:
             if self._example is not None:
                 HybridBlock._clear_cached_op(block)
@@ -182,7 +187,7 @@ class GraphCache:
             if graph.trace.suits(graph.trace.shapes(shapes)):
                 break
         else:
-            graph = self._build(args, self._retrace(args, shapes, recording))
+            graph = self._build(args, shapes, recording)
             self._graphs.setdefault(self._situation(inputs, recording), []).append(graph)
         if len(self._remembered) >= _MAX_REMEMBERED_CALLS:
             self._remembered.clear()
@@ -202,16 +207,19 @@ class GraphCache:
                 return trace
         return self._start_trace(args, (), recording)  # the forward pass differs at each trace
 
-    def _build(self, args: Sequence[Any], trace: Trace) -> _Graph:
-        block = self._block
-        used = set(block._get_graph(*args)[1].list_inputs())
+    def _build(self, args: Sequence[Any], shapes: Sequence[Shape], recording: bool) -> _Graph:
+        block, trace = self._block, self._retrace(args, shapes, recording)
+        symbol = block._get_graph(*args)[1]
+        used = set(symbol.list_inputs())
         # Gluon would warn about σ in a graph that has no use for it.
         sigmas = {p for x in self._layers for p in (x.weight_sigma, x.bias_sigma)}
         inputs = [p for _, p in block._cached_op_args if p.name in used or p not in sigmas]
         block._cached_op_args = [(False, p) for p in inputs]
         flags = block._flags
-        if current_thread() is not self._owner:
-            # A static graph keeps the random stream of the thread that first ran it.
+        # A static graph keeps the random stream of the thread that first ran it. It can also fail,
+        # or be silently wrong, with control flow or shapes that depend on the data.
+        is_dynamic = '"subgraphs"' in symbol.tojson() or None in trace.shapes(shapes)
+        if is_dynamic or current_thread() is not self._owner:
             block._flags = [flag for flag in flags if not flag[0].startswith("static")]
         try:
             block._build_cache(*args)

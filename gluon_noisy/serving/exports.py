@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
+from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import mxnet as mx
@@ -11,7 +12,7 @@ from mxnet.gluon import Block
 
 from .._checks import check_choice
 from .files import replacing
-from .graph import trace
+from .graph import Graph, trace
 
 
 def export(
@@ -45,20 +46,50 @@ def export(
     return symbol_file, params_file
 
 
-def export_onnx(net: Block, path: str | os.PathLike[str], example: Any, noise: str = "off") -> str:
+def export_onnx(
+    net: Block,
+    path: str | os.PathLike[str],
+    example: Any,
+    noise: str = "off",
+    batch_axis: int | Sequence[int | None] | None = 0,
+) -> str:
     """Write `net` to the ONNX file `path`, for any batch size, and return its name.
 
     The arguments are those of `export`, but `noise` is "off" or "held". The file is written only
-    if onnxruntime agrees with MXNet on `example`. It needs the ``onnx`` extra.
+    if onnxruntime agrees with MXNet on `example`, and on random inputs in other batch sizes. It
+    needs the ``onnx`` extra.
+
+    `batch_axis` is the axis that takes any size: one for all inputs, or one for each array in
+    `example`. None means that an input has a fixed shape.
     """
     check_choice("noise", noise, ("off", "held"))
     try:
-        from .onnx_model import to_onnx
+        from .onnx_model import write_onnx
     except ImportError as error:
         raise ImportError(
             "export_onnx needs MXNet 1.9 and the onnx extra: "
             f"run `pip install '.[onnx]'` in the gluon_noisy folder ({error})"
         ) from error
     with replacing(os.fspath(path)) as (new_file,):
-        Path(new_file).write_bytes(to_onnx(*trace(net, example, noise)))
+        graph = trace(net, example, noise)
+        write_onnx(new_file, graph, _batch_axes(batch_axis, graph))
     return os.fspath(path)
+
+
+def _batch_axes(batch_axis: Any, graph: Graph) -> dict[str, int | None]:
+    count = len(graph.input_names)
+    axes = batch_axis if isinstance(batch_axis, (tuple, list)) else [batch_axis] * count
+    if len(axes) != count:
+        raise ValueError(
+            f"batch_axis must be one axis, or one for each of the {count} array(s) in example, "
+            f"got {batch_axis!r}"
+        )
+    by_name = dict(zip(graph.input_names, axes))
+    for name, x in graph.inputs.items():
+        if (axis := by_name[name]) is not None:
+            if not isinstance(axis, Integral) or axis not in range(-x.ndim, x.ndim):
+                raise ValueError(
+                    f"batch_axis {axis!r} is not an axis of {name}, of shape {x.shape}"
+                )
+            by_name[name] = int(axis) % x.ndim
+    return by_name

@@ -11,18 +11,27 @@ from mxnet.gluon.parameter import DeferredInitializationError
 
 from .._checks import check_initialised
 from .._gluon import blocks, copying
+from .._imported import check_imported_noise
 from ..convert import copy_with, to_dense
 from ..layer import blocks_by_path
 
 
 class Graph(NamedTuple):
     symbol: mx.sym.Symbol
-    inputs: dict[str, mx.nd.NDArray]
+    input_names: list[str]  # of every array in the example
+    inputs: dict[str, mx.nd.NDArray]  # those that the graph reads
     parameters: dict[str, mx.nd.NDArray]
+
+    def run(self, inputs: dict[str, mx.nd.NDArray]) -> list[np.ndarray]:
+        """The outputs, computed on the CPU."""
+        arrays = self.parameters | {name: x.as_in_context(mx.cpu()) for name, x in inputs.items()}
+        with mx.autograd.pause():
+            outputs = mx.nd.CachedOp(self.symbol)(*map(arrays.get, self.symbol.list_inputs()))
+        return [x.asnumpy() for x in (outputs if isinstance(outputs, list) else [outputs])]
 
 
 def trace(net: Block, example: Any, noise: str) -> Graph:
-    blocks_by_path(net)  # rejects what is not a Block
+    check_imported_noise(blocks_by_path(net), noise)
     arguments = _as_arrays(example if isinstance(example, (tuple, list)) else [example], net)
     _finish_deferred_shapes(net, arguments)
     twin = copy_with(net, []) if noise == "fresh" else to_dense(net, noise)
@@ -34,7 +43,9 @@ def trace(net: Block, example: Any, noise: str) -> Graph:
     if mx.util.is_np_array():
         variables = [x.as_np_ndarray() for x in variables]
     try:
-        outputs, _ = blocks.flatten(twin(*blocks.regroup(variables, layout)))
+        with mx.autograd.pause():  # a forward pass may ask whether it is training
+            outputs, _ = blocks.flatten(twin(*blocks.regroup(variables, layout)))
+        owned = twin.collect_params()
     except (TypeError, AttributeError, AssertionError, NotImplementedError) as error:
         raise ValueError(
             f"net cannot be traced with the {len(arguments)} input(s) in example; it must take "
@@ -43,17 +54,37 @@ def trace(net: Block, example: Any, noise: str) -> Graph:
     symbol = mx.sym.Group([x.as_nd_ndarray() for x in outputs])
 
     used = set(symbol.list_inputs())
-    inputs = {name: x for name, x in inputs.items() if name in used}
+    if unknown := used - inputs.keys() - owned.keys():
+        raise ValueError(
+            f"net uses {', '.join(sorted(unknown))}, which it does not own: make the block that "
+            "does an attribute of a block in net"
+        )
+    names, inputs = list(inputs), {name: x for name, x in inputs.items() if name in used}
     parameters = {
         p.name: blocks.mean_over_contexts(p).as_nd_ndarray()
-        for p in twin.collect_params().values()
+        for p in owned.values()
         if p.name in used
     }
+    graph = Graph(symbol, names, inputs, parameters)
+    _check_shapes(graph)
+    return graph
+
+
+def _check_shapes(graph: Graph) -> None:
     try:
-        symbol.infer_shape_partial(**{name: x.shape for name, x in inputs.items()})
+        nodes = graph.symbol.get_internals()
+        shapes = nodes.infer_shape_partial(**{k: x.shape for k, x in graph.inputs.items()})[1]
     except mx.MXNetError as error:
         raise ValueError(f"example does not fit net: {error}") from None
-    return Graph(symbol, inputs, parameters)
+    # Where shapes depend on the data, only a run can show that MXNet finds them all.
+    if not all(shape and min(shape) > 0 for shape in shapes):
+        try:
+            graph.run(graph.inputs)
+        except mx.MXNetError as error:
+            raise ValueError(
+                "net fails on example as one graph, as it would if it were hybridized. A recurrent "
+                f"layer beside while_loop or cond needs its states as inputs. MXNet says: {error}"
+            ) from None
 
 
 def _as_arrays(example: Any, net: Block) -> Any:

@@ -2,47 +2,71 @@
 
 from __future__ import annotations
 
+import io
 import json
+from contextlib import redirect_stdout
+from pathlib import Path
 from unittest import mock
 
 import mxnet as mx
 import numpy as np
 import onnx
 import onnx.mapping  # the converter needs it, and newer releases of onnx lack it
-import onnxruntime
 from mxnet.onnx.mx2onnx._export_onnx import MXNetGraph
+
+from .graph import Graph
+from .onnx_checks import BatchAxes, check_agreement
 
 _OPSET = 13  # the last one that MXNet's converter was written for
 _IR_VERSION = 7
-_Arrays = dict[str, mx.nd.NDArray]
+_MAX_WEIGHT_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the operators
 
 
-def to_onnx(symbol: mx.sym.Symbol, inputs: _Arrays, parameters: _Arrays) -> bytes:
-    """Return a serialised model whose outputs are ``output``, or ``output0``, ``output1``, ..."""
-    count = len(symbol.list_outputs())
+def write_onnx(file: str, graph: Graph, batch_axes: BatchAxes) -> None:
+    """Write and check a model whose outputs are ``output``, or ``output0``, ``output1``, ..."""
+    size = sum(x.size * np.dtype(x.dtype).itemsize for x in graph.parameters.values())
+    if size > _MAX_WEIGHT_BYTES:
+        raise ValueError(
+            f"net has {size / 2**30:.2f} GiB of weights, but an ONNX file holds under 2: use export"
+        )
+    Path(file).write_bytes(_model(graph, batch_axes).SerializeToString())
+    check_agreement(file, graph, batch_axes)
+
+
+def _model(graph: Graph, batch_axes: BatchAxes) -> onnx.ModelProto:
+    count = len(graph.symbol.list_outputs())
     output_names = ["output"] if count == 1 else [f"output{i}" for i in range(count)]
-    named = [mx.sym.identity(x, name=name) for x, name in zip(_renumbered(symbol), output_names)]
-    graph = _convert(mx.sym.Group(named), inputs, parameters)
+    outputs = zip(_renumbered(graph.symbol), output_names)
+    symbol = mx.sym.Group([mx.sym.identity(x, name=name) for x, name in outputs])
+    opset = onnx.helper.make_opsetid("", _OPSET)
+    try:
+        converted = _convert(graph._replace(symbol=symbol), batch_axes)
+        model = onnx.helper.make_model(converted, opset_imports=[opset], ir_version=_IR_VERSION)
+        onnx.checker.check_model(model)
+    except Exception as error:  # the converters raise whatever they happen to meet
+        raise ValueError(
+            f"net has an operator that ONNX export lacks; use export: {error}"
+        ) from error
 
     # Parameters become constants. The converter lists inputs and outputs in graph order.
-    graph.initializer.extend(
-        onnx.numpy_helper.from_array(value.asnumpy(), name) for name, value in parameters.items()
-    )
-    for values, names in ((graph.input, inputs), (graph.output, output_names)):
+    for values, names in ((model.graph.input, graph.inputs), (model.graph.output, output_names)):
         by_name = {value.name: value for value in values}
         del values[:]
         values.extend(by_name[name] for name in names)
-    used = {name for node in graph.node for name in node.input}
-    for index in reversed(range(len(graph.initializer))):
-        if graph.initializer[index].name not in used:  # onnxruntime would warn
-            del graph.initializer[index]
+    used = {name for node in model.graph.node for name in node.input}
+    for index in reversed(range(len(model.graph.initializer))):
+        if model.graph.initializer[index].name not in used:  # onnxruntime would warn
+            del model.graph.initializer[index]
+    for name, value in graph.parameters.items():
+        if name in used:
+            # Made in place: each copy of a large array costs as much as the rest of the export.
+            tensor = model.graph.initializer.add(name=name, dims=value.shape)
+            tensor.data_type, tensor.raw_data = _tensor_type(value), value.asnumpy().tobytes()
+    return model
 
-    opset = onnx.helper.make_opsetid("", _OPSET)
-    model = onnx.helper.make_model(graph, opset_imports=[opset], ir_version=_IR_VERSION)
-    serialised = model.SerializeToString()
-    onnx.checker.check_model(serialised)
-    _check_agreement(serialised, symbol, inputs, parameters)
-    return serialised
+
+def _tensor_type(array: mx.nd.NDArray) -> int:
+    return onnx.helper.np_dtype_to_tensor_dtype(np.dtype(array.dtype))
 
 
 def _renumbered(symbol: mx.sym.Symbol) -> mx.sym.Symbol:
@@ -54,46 +78,21 @@ def _renumbered(symbol: mx.sym.Symbol) -> mx.sym.Symbol:
     return mx.sym.load_json(json.dumps(graph))
 
 
-def _convert(symbol: mx.sym.Symbol, inputs: _Arrays, parameters: _Arrays) -> onnx.GraphProto:
+def _convert(graph: Graph, batch_axes: BatchAxes) -> onnx.GraphProto:
     """Convert with the parameters as inputs: it would copy their values one float at a time."""
-    names = symbol.list_inputs()
-    arrays = [{**inputs, **parameters}[name] for name in names]
-    try:
-        # Its own check assumes the newest opset, and so rejects valid operators such as `mean`.
-        with mock.patch.object(onnx.checker, "check_graph"):
-            return MXNetGraph().create_onnx_graph_proto(
-                symbol,
-                {},
-                [x.shape for x in arrays],
-                [onnx.helper.np_dtype_to_tensor_dtype(np.dtype(x.dtype)) for x in arrays],
-                opset_version=_OPSET,
-                dynamic_input_shapes=[
-                    ("batch", *x.shape[1:]) if name in inputs else x.shape
-                    for name, x in zip(names, arrays)
-                ],
-            )
-    except (AttributeError, NotImplementedError) as error:
-        raise ValueError(
-            f"net has an operator that ONNX export lacks; use export: {error}"
-        ) from error
-
-
-def _check_agreement(
-    model: bytes, symbol: mx.sym.Symbol, inputs: _Arrays, parameters: _Arrays
-) -> None:
-    """Some of MXNet's converters silently drop an option of their operator."""
-    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
-    served = session.run(None, {name: x.asnumpy() for name, x in inputs.items()})
-    arrays = {name: x.as_in_context(mx.cpu()) for name, x in {**inputs, **parameters}.items()}
-    with mx.autograd.pause():
-        outputs = mx.nd.CachedOp(symbol)(*(arrays[name] for name in symbol.list_inputs()))
-    for actual, output in zip(served, outputs if isinstance(outputs, list) else [outputs]):
-        expected = output.asnumpy()
-        tolerance = 1e-3 * np.abs(expected[np.isfinite(expected)]).max(initial=1e-3)
-        if actual.shape != expected.shape or not np.allclose(
-            actual, expected, atol=tolerance, equal_nan=True
-        ):
-            raise ValueError(
-                "onnxruntime and MXNet disagree on example: net has a random operator, or one "
-                "that MXNet converts wrongly. Replace that operator, or use export"
-            )
+    by_name = graph.inputs | graph.parameters
+    arrays = {name: by_name[name] for name in graph.symbol.list_inputs()}
+    free_shapes = [
+        ["batch" if axis == batch_axes.get(name) else size for axis, size in enumerate(x.shape)]
+        for name, x in arrays.items()
+    ]
+    # Its own check assumes the newest opset, and so rejects valid operators such as `mean`.
+    with mock.patch.object(onnx.checker, "check_graph"), redirect_stdout(io.StringIO()):
+        return MXNetGraph().create_onnx_graph_proto(
+            graph.symbol,
+            {},
+            [x.shape for x in arrays.values()],
+            [_tensor_type(x) for x in arrays.values()],
+            opset_version=_OPSET,
+            dynamic_input_shapes=free_shapes,
+        )
