@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 import subprocess
@@ -24,16 +25,6 @@ def megabytes(field: str) -> float:
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
-def milliseconds(work: Callable[[], Any], repeats: int = 5) -> float:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        work()
-        mx.nd.waitall()
-        times.append((time.perf_counter() - start) * 1e3)
-    return median(times)
-
-
 def network(inputs: int, outputs: int) -> gn.Noisy:
     net = gn.Noisy(outputs, in_units=inputs, noisy_distribution="factorised")
     net.initialize()
@@ -47,21 +38,39 @@ def train(net: gn.Noisy, x: mx.nd.NDArray) -> None:
     y.backward()
 
 
+JOBS: dict[str, Callable[[gn.Noisy, Any, str], Any]] = {
+    "train": lambda net, x, path: train(net, x),
+    "clone": lambda net, x, path: gn.clone(net),
+    "to_noisy": lambda net, x, path: gn.to_noisy(net),
+    "to_dense": lambda net, x, path: gn.to_dense(net),
+    "export": lambda net, x, path: gn.export(net, path, x),
+    "export_onnx": lambda net, x, path: gn.export_onnx(net, path, x),
+}
+
+
+def first_call(job: str, inputs: int, outputs: int) -> tuple[float, float]:
+    """Milliseconds and peak megabytes. Repeats would reuse freed pages, at small sizes only."""
+    for p, q in [(4, 4), (inputs, outputs)]:  # the first loads the code
+        net, x = network(p, q), mx.nd.ones((32, p))
+        net = gn.to_dense(net) if job == "to_noisy" else net
+        mx.nd.waitall()
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        with tempfile.TemporaryDirectory() as folder:
+            before, start = megabytes("VmRSS"), time.perf_counter()
+            result = JOBS[job](net, x, f"{folder}/net")
+            mx.nd.waitall()
+            figures = (time.perf_counter() - start) * 1e3, megabytes("VmHWM") - before
+        del result
+    return figures
+
+
 def size_row(inputs: int, outputs: int) -> str:
-    before = megabytes("VmRSS")
-    net, x = network(inputs, outputs), mx.nd.ones((32, inputs))
-    cells = [milliseconds(lambda: train(net, x)), megabytes("VmHWM") - before]
-    dense = gn.to_dense(net)
-    with tempfile.TemporaryDirectory() as folder:
-        for work in (
-            lambda: gn.to_noisy(dense),
-            lambda: gn.to_dense(net),
-            lambda: gn.export(net, f"{folder}/net", x),
-            lambda: gn.export_onnx(net, f"{folder}/net.onnx", x),
-        ):
-            cells.append(milliseconds(work))
-    size = f"{inputs}→{outputs} | {inputs * outputs / 1e6:.1f}"
-    return f"| {size} | {' | '.join(f'{cell:.0f}' for cell in cells)} |"
+    cells = []
+    for job in JOBS:
+        runs = [in_new_process(first_call, job, inputs, outputs) for _ in range(3)]
+        cells.append(" / ".join(f"{median(figures):.0f}" for figures in zip(*runs)))
+    return f"| {inputs}→{outputs} | {inputs * outputs / 1e6:.1f} | {' | '.join(cells)} |"
 
 
 def long_run() -> str:
@@ -86,15 +95,14 @@ def import_time() -> str:
     return f"import gluon_noisy: {whole * 1e3:.0f} ms, of which {ours * 1e3:.0f} ms is not MXNet's."
 
 
-def in_new_process(function: Callable[..., str], *arguments: int) -> str:
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
 
 if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = "1"
-    columns = "train, batch 32 | its peak MB | to_noisy | to_dense | export | export_onnx"
-    print(f"\n| ms | million weights | {columns} |\n|---|{'--:|' * 7}")
-    for shape in [(777, 333), (3136, 512), (5000, 1000), (7840, 2048)]:
-        print(in_new_process(size_row, *shape), flush=True)
+    print(f"\n| ms / MB | Million weights | {' | '.join(JOBS)} |\n|---|{'--:|' * (1 + len(JOBS))}")
+    for shape in [(3136, 512), (5000, 1000), (7840, 2048)]:
+        print(size_row(*shape), flush=True)
     print(f"\n{in_new_process(long_run)}\n{import_time()}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from typing import Any, Callable
 
 import mxnet as mx
@@ -15,6 +16,7 @@ from ._noise.formulas import Weights, noisy_weights
 from .layer import Noisy, blocks_by_path, noisy_layers
 
 _Copies = dict[Parameter, Parameter]
+_Duplicate = Callable[[Parameter], Parameter]
 _NOISY_OPTIONS = (
     "noisy_distribution",
     "sigma_init",
@@ -85,6 +87,10 @@ def to_dense(net: Block, noise: str = "off") -> Any:
     noise : {"off", "held"}
         "off" keeps the means. "held", inside `hold_noise`, bakes the held draw into the weights.
     """
+    return dense_copy(net, noise, copying.copy_parameter)
+
+
+def dense_copy(net: Block, noise: str, duplicate: _Duplicate) -> Any:
     check_choice("noise", noise, ("off", "held"))
     layers = list(dict.fromkeys(noisy_layers(net).values()))
     for layer in layers:
@@ -96,7 +102,7 @@ def to_dense(net: Block, noise: str = "off") -> Any:
     check_imported_noise(blocks_by_path(net), noise)
     if noise == "held":
         _check_held(layers)
-    owners = [p for block in set(blocks_by_path(net).values()) for p in block.params.values()]
+    owners = Counter(p for x in set(blocks_by_path(net).values()) for p in x.params.values())
 
     def convert(noisy: Noisy, copies: _Copies) -> nn.Dense:
         spec = noisy._spec
@@ -110,25 +116,34 @@ def to_dense(net: Block, noise: str = "off") -> Any:
             source = getattr(noisy, name)
             mean = copies[source]
             if value is not None:
-                if owners.count(source) > 1:  # tied layers hold different draws
-                    mean = copying.copy_parameter(mean)
+                if owners[source] > 1:  # tied layers hold different draws
+                    mean = duplicate(mean)
                     mean.name = f"{noisy.prefix}held{layers.index(noisy)}_{name}"
-                mean.set_data(value.as_np_ndarray() if mx.util.is_np_array() else value)
+                copying.replace_arrays(mean, value)
             mean.init = getattr(dense, name).init
             blocks.set_parameter(dense, name, mean)
         return dense
 
-    return copy_with(net, layers, convert)
+    dropped = Counter(p for layer in layers for p in (layer.weight_sigma, layer.bias_sigma))
+
+    def duplicate_if_kept(parameter: Parameter) -> Parameter:
+        is_dropped = dropped[parameter] == owners[parameter]
+        return copying.view_parameter(parameter) if is_dropped else duplicate(parameter)
+
+    return copy_with(net, layers, convert, duplicate_if_kept)
 
 
 def copy_with(
-    net: Block, layers: list[Any], convert: Callable[[Any, _Copies], HybridBlock] | None = None
+    net: Block,
+    layers: list[Any],
+    convert: Callable[[Any, _Copies], HybridBlock] | None = None,
+    duplicate: _Duplicate = copying.copy_parameter,
 ) -> Any:
     """Copy `net`, with each of `layers` replaced by what `convert` makes of it."""
     parameters = {p for block in blocks_by_path(net).values() for p in block.params.values()}
     check_initialised(sorted(parameters, key=lambda p: p.name))
     mx.nd.waitall()  # a static graph writes BatchNorm's statistics without telling the engine
-    copies = {p: copying.copy_parameter(p) for p in parameters}
+    copies = {p: duplicate(p) for p in parameters}
     with mx.autograd.pause():
         replacements = {x: convert(x, copies) for x in layers} if convert else {}
     for old, new in replacements.items():

@@ -31,7 +31,7 @@ BUGS = [
         "(units,), mx.init.Constant(0.5 / units**0.5))",
     ),
     ("copies share storage", "_gluon/copying", "[array.copy() for", "[array.detach() for"),
-    ("tied layers bake one draw", "convert", "owners.count(source) > 1", "False"),
+    ("tied layers bake one draw", "convert", "owners[source] > 1", "False"),
     ("the article's factorised bias σ", "article", "math.sqrt(_ARTICLE_NOISE_SCALE)", "0.1"),
     ("large batches take two products", CHOICE, "rows >= many", "False"),
     ("two rows get separate draws", CHOICE, "rows == 1", "rows in (1, 2)"),

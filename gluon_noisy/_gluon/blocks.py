@@ -44,6 +44,8 @@ def input_names(count: int) -> list[str]:
 
 
 def mean_over_contexts(parameter: Parameter) -> mx.nd.NDArray:
+    if parameter.list_ctx() == [mx.cpu()]:  # it need not be copied
+        return parameter.data()
     return parameter._reduce()
 
 

@@ -21,12 +21,27 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 def copy_parameter(parameter: Parameter) -> Parameter:
     """Copy an initialised parameter on every context, without its trainer and gradient."""
-    twin = copy.copy(parameter)
-    twin._var = twin._trainer = None
+    twin = view_parameter(parameter)
+    twin._grad_req = parameter.grad_req
     with mx.autograd.pause():
         twin._data = [array.copy() for array in parameter._data]
     twin._init_grad()
     return twin
+
+
+def view_parameter(parameter: Parameter) -> Parameter:
+    """A frozen twin on the same storage, for a copy that will only be read."""
+    twin = copy.copy(parameter)
+    twin._var = twin._trainer = twin._grad = None
+    twin._grad_req, twin._data = "null", [array.detach() for array in parameter._data]
+    return twin
+
+
+def replace_arrays(parameter: Parameter, value: mx.nd.NDArray) -> None:
+    """Unlike ``set_data``, it does not write into the old ones, which may be a view."""
+    value = value.as_np_ndarray() if mx.util.is_np_array() else value
+    parameter._data = [value.as_in_context(ctx) for ctx in parameter.list_ctx()]
+    parameter._init_grad()
 
 
 def inherit_settings(block: HybridBlock, source: HybridBlock) -> None:

@@ -12,7 +12,7 @@ from mxnet.gluon.parameter import DeferredInitializationError
 from .._checks import check_initialised
 from .._gluon import blocks, copying
 from .._imported import check_imported_noise
-from ..convert import copy_with, to_dense
+from ..convert import copy_with, dense_copy
 from ..layer import blocks_by_path
 
 
@@ -34,7 +34,8 @@ def trace(net: Block, example: Any, noise: str) -> Graph:
     check_imported_noise(blocks_by_path(net), noise)
     arguments = _as_arrays(example if isinstance(example, (tuple, list)) else [example], net)
     _finish_deferred_shapes(net, arguments)
-    twin = copy_with(net, []) if noise == "fresh" else to_dense(net, noise)
+    view = copying.view_parameter
+    twin = copy_with(net, [], duplicate=view) if noise == "fresh" else dense_copy(net, noise, view)
     twin.apply(copying.drop_hooks)
 
     arrays, layout = blocks.flatten(arguments)
