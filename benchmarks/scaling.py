@@ -86,6 +86,19 @@ def long_run() -> str:
     return f"Resident memory with a mode switch at every step: {', '.join(sizes)}."
 
 
+def tracing() -> str:
+    times = []
+    for depth in (2, 30, 300):  # the first loads the code
+        net = mx.gluon.nn.HybridSequential()
+        net.add(*(gn.Noisy(4, "tanh", in_units=4) for _ in range(depth)))
+        net.initialize()
+        net.hybridize()
+        start = time.perf_counter()
+        net(mx.nd.ones((2, 4))).wait_to_read()
+        times.append(f"{(time.perf_counter() - start) * 1e3:.0f} ms for {depth} layers")
+    return f"The first hybridized call: {', '.join(times[1:])}."
+
+
 def import_time() -> str:
     code = "import time, {0}; t = time.perf_counter(); import {1}; print(time.perf_counter() - t)"
     whole, ours = (
@@ -105,4 +118,4 @@ if __name__ == "__main__":
     print(f"\n| ms / MB | Million weights | {' | '.join(JOBS)} |\n|---|{'--:|' * (1 + len(JOBS))}")
     for shape in [(3136, 512), (5000, 1000), (7840, 2048)]:
         print(size_row(*shape), flush=True)
-    print(f"\n{in_new_process(long_run)}\n{import_time()}")
+    print(f"\n{in_new_process(long_run)}\n{in_new_process(tracing)}\n{import_time()}")

@@ -21,6 +21,9 @@ PEERS = ("PFRL", "Tianshou", "TorchRL")
 TORCH = (*PEERS, "PyTorch")
 HOLDING_PEERS = PEERS[1:]  # PFRL cannot hold a draw
 INDEPENDENT_RIVALS = ("PyTorch", "article")
+# glibc adapts these to what a process has freed so far, so a row's time would depend on the rows
+# before it: up to tenfold for the peers. These values are the best case for both sides.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 SMALL = {"inputs": 128, "outputs": 128}
 SQUARE = {"inputs": 1024, "outputs": 1024}
 HUGE = {"inputs": 7840, "outputs": 2048}
@@ -78,7 +81,7 @@ def start(stack: ExitStack, python: str, script: str, threads: int) -> subproces
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env={**os.environ, "OMP_NUM_THREADS": str(threads)},
+            env={**os.environ, **KEEP_FREED_MEMORY, "OMP_NUM_THREADS": str(threads)},
         )
     )
 

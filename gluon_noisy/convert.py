@@ -148,7 +148,8 @@ def copy_with(
         replacements = {x: convert(x, copies) for x in layers} if convert else {}
     for old, new in replacements.items():
         if old.act is not None:
-            new.act = copying.copy_network(old.act, copies, {})
+            own = {p: copies[p] for p in old.act.collect_params().values()}
+            new.act = copying.copy_network(old.act, own, {})
         copying.inherit_settings(new, old)
     return copying.copy_network(net, copies, replacements)
 

@@ -101,7 +101,8 @@ def _factor_sampler(spec: Spec, dtype: Any, ctx: mx.Context, rows: int | None) -
     """The small operators as one call. A graph runs where its input lives, so it gets one."""
     inputs, outputs = draw_symbols(spec, dtype, rows)
     graph = mx.sym.Group([inputs, mx.sym.reshape_like(outputs, mx.sym.var("anchor"))])
-    sampler = mx.nd.CachedOp(graph, [("static_alloc", True), ("static_shape", True)])
+    is_static = rows is None  # or each number of rows would keep its buffers
+    sampler = mx.nd.CachedOp(graph, [("static_alloc", is_static), ("static_shape", is_static)])
     return sampler, mx.nd.zeros(draw_shapes(spec, rows)[1], ctx, dtype)
 
 
