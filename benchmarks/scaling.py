@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import os
 import re
 import subprocess
@@ -38,37 +39,36 @@ def train(net: gn.Noisy, x: mx.nd.NDArray) -> None:
     y.backward()
 
 
-JOBS: dict[str, Callable[[gn.Noisy, Any, str], Any]] = {
-    "train": lambda net, x, path: train(net, x),
-    "clone": lambda net, x, path: gn.clone(net),
-    "to_noisy": lambda net, x, path: gn.to_noisy(net),
-    "to_dense": lambda net, x, path: gn.to_dense(net),
-    "export": lambda net, x, path: gn.export(net, path, x),
-    "export_onnx": lambda net, x, path: gn.export_onnx(net, path, x),
-}
-
-
-def first_call(job: str, inputs: int, outputs: int) -> tuple[float, float]:
-    """Milliseconds and peak megabytes. Repeats would reuse freed pages, at small sizes only."""
-    for p, q in [(4, 4), (inputs, outputs)]:  # the first loads the code
-        net, x = network(p, q), mx.nd.ones((32, p))
-        net = gn.to_dense(net) if job == "to_noisy" else net
+def cost(job: Callable[[str], Any]) -> tuple[float, float]:
+    """The milliseconds and the peak megabytes of a call, with no freed memory to reuse."""
+    mx.nd.waitall()
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or a repeat would reuse freed pages, at small sizes only
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    with tempfile.TemporaryDirectory() as folder:
+        before, start = megabytes("VmRSS"), time.perf_counter()
+        _result = job(f"{folder}/net")
         mx.nd.waitall()
-        ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        with tempfile.TemporaryDirectory() as folder:
-            before, start = megabytes("VmRSS"), time.perf_counter()
-            result = JOBS[job](net, x, f"{folder}/net")
-            mx.nd.waitall()
-            figures = (time.perf_counter() - start) * 1e3, megabytes("VmHWM") - before
-        del result
-    return figures
+        return (time.perf_counter() - start) * 1e3, megabytes("VmHWM") - before
 
 
 def size_row(inputs: int, outputs: int) -> str:
+    net, x = network(inputs, outputs), mx.nd.ones((32, inputs))
+    dense = gn.to_dense(net)
+    jobs = [
+        lambda path: (net.hybridize(static_alloc=True, static_shape=True), train(net, x)),
+        lambda path: gn.clone(net),
+        lambda path: gn.to_noisy(dense),
+        lambda path: gn.to_dense(net),
+        lambda path: gn.export(net, path, x),
+        lambda path: gn.export_onnx(net, path, x),
+    ]
     cells = []
-    for job in JOBS:
-        runs = [in_new_process(first_call, job, inputs, outputs) for _ in range(3)]
+    for job in jobs:
+        runs = []
+        for _ in range(5):
+            net.hybridize(False)  # frees the last graph
+            runs.append(cost(job))
         cells.append(" / ".join(f"{median(figures):.0f}" for figures in zip(*runs)))
     return f"| {inputs}→{outputs} | {inputs * outputs / 1e6:.1f} | {' | '.join(cells)} |"
 
@@ -115,7 +115,8 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = "1"
-    print(f"\n| ms / MB | Million weights | {' | '.join(JOBS)} |\n|---|{'--:|' * (1 + len(JOBS))}")
+    columns = "First training step | clone | to_noisy | to_dense | export | export_onnx"
+    print(f"\n| ms / MB | Million weights | {columns} |\n|---|{'--:|' * 7}")
     for shape in [(3136, 512), (5000, 1000), (7840, 2048)]:
-        print(size_row(*shape), flush=True)
+        print(in_new_process(size_row, *shape), flush=True)
     print(f"\n{in_new_process(long_run)}\n{in_new_process(tracing)}\n{import_time()}")
