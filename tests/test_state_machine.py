@@ -44,7 +44,7 @@ def flow_program(flow, width, F, n, x):
     The output is a state whose first value depends on x. With Dense too, MXNet's while_loop cannot
     record stacked outputs, and gives wrong gradients if a state starts as a constant.
     """
-    zero = F.BlockGrad(x.sum() * 0)
+    zero = F.BlockGrad(x.sum() * 0).astype("float32")  # `cond` takes no other type
     start = x.sum(axis=1, keepdims=True).tile((1, width))
     if flow == "foreach":
         return F.contrib.foreach(lambda row, y: ([], y * 0 + n(row)), F.stack(x, x), start)[1]
