@@ -1,6 +1,7 @@
 import importlib.util
 import json
 import os
+import resource
 import sys
 from pathlib import Path
 
@@ -188,6 +189,21 @@ def test_a_failed_export_keeps_the_earlier_files(earlier, failing_move, tmp_path
     with pytest.raises(OSError, match="disk full"):
         export(chain("factorised"), tmp_path / "net", X)
     assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize("missing", [1, 3000, 20_000])
+def test_a_full_disk_never_leaves_a_cut_file(missing, tmp_path):
+    net, x = layer("factorised", 100, 100), batch(1, 100)
+    files = [Path(name) for name in export(net, tmp_path / "net", x)]
+    before = [file.read_bytes() for file in files]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before[1]) - missing, limits[1]))
+    try:
+        with pytest.raises(OSError, match="disk full"):
+            export(net, tmp_path / "net", x)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [file.read_bytes() for file in files] == before
 
 
 @pytest.mark.parametrize("write", [export, pytest.param(export_onnx, marks=needs_onnx)])

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import mxnet as mx
@@ -38,12 +40,24 @@ def export(
     with replacing(symbol_file, params_file) as (new_symbol, new_params):
         graph = trace(net, example, noise)
         auxiliary = set(graph.symbol.list_auxiliary_states())
-        graph.symbol.save(new_symbol)
-        mx.nd.save(
+        Path(new_symbol).write_text(graph.symbol.tojson(), "utf-8")
+        _save_arrays(
             new_params,
             {f"{'aux' if k in auxiliary else 'arg'}:{k}": v for k, v in graph.parameters.items()},
         )
     return symbol_file, params_file
+
+
+def _save_arrays(file: str, arrays: dict[str, mx.nd.NDArray]) -> None:
+    # MXNet does not notice if its last block fails to reach the disk. The names come last.
+    ending = [*arrays][-1].encode() if arrays else bytes(16)
+    with suppress(mx.MXNetError):
+        mx.nd.save(file, arrays)
+        with open(file, "rb") as saved:
+            saved.seek(max(0, os.path.getsize(file) - len(ending)))
+            if saved.read() == ending:
+                return
+    raise OSError(f"cannot write the parameters in {Path(file).parents[1]}: is the disk full?")
 
 
 def export_onnx(
