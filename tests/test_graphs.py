@@ -26,6 +26,7 @@ from helpers import (
 )
 
 X = batch(2, 4)
+NEEDS_1_9 = pytest.mark.skipif(not hasattr(nn.Block, "save"), reason="needs MXNet 1.9")
 
 
 class Counting(nn.HybridBlock):
@@ -133,7 +134,7 @@ def test_a_dropped_network_is_collected(kind):
     assert reference() is None
 
 
-@pytest.mark.skipif(not hasattr(nn.Block, "save"), reason="needs MXNet 1.9")
+@NEEDS_1_9
 def test_a_restored_architecture_is_not_frozen(kind, tmp_path):
     saved = execute(chain(kind), "hybridized")
     with no_noise(saved):
@@ -262,6 +263,7 @@ def test_a_forward_pass_that_differs_at_each_trace_never_takes_a_batch_for_one_r
     assert_close(y, np.tile(y[0], (3, 1)))
 
 
+@NEEDS_1_9
 def test_a_layer_put_in_a_block_that_was_hybridized_empty_obeys(kind):
     net = execute(sequential(), "static")
     net.add(noisy := layer(kind))

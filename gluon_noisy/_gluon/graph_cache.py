@@ -26,7 +26,7 @@ from .blocks import flatten, regroup
 from .stack import callers, current_trace
 from .trace import Layer, Shapes, Trace
 
-_SHADOWED = ("_call_cached_op", "_clear_cached_op", "_infer_attrs", "export", "optimize_for")
+_SHADOWED = ("_call_cached_op", "_clear_cached_op", "_build_cache", "_infer_attrs", "export")
 _GRAPH_STATE = ("_cached_graph", "_cached_op", "_cached_op_args", "_in_format", "_out_format")
 _MAX_REMEMBERED_CALLS = 1024
 _Inputs = tuple[Any, ...]  # the nesting of the arrays, then the shape of each
@@ -69,9 +69,7 @@ def symbolic_plan(layer: Layer, x: mx.sym.Symbol) -> tuple[Plan, Draw]:
         trace = GraphCache.of(block).join_trace(layer, args)
         plan = trace.plan(layer, x)
         if plan.source == "held":
-            draw = trace.held_symbols(layer, plan)
-            block._cached_op_args += [(False, held) for held in trace.held[layer]]
-            return plan, draw
+            return plan, trace.held_symbols(layer, plan)
     return plan, draw_symbols(plan.spec, plan.dtype) if plan.source else ()
 
 
@@ -135,33 +133,25 @@ class GraphCache:
             self._forget()
             HybridBlock._clear_cached_op(self._block)
 
-    def _infer_attrs(self, *args: Any) -> None:
-        # Gluon wants every parameter in the graph, and may be halfway through building another.
-        block = self._block
+    def _build_cache(self, *args: Any) -> None:
+        # Only `optimize_for` calls it, and the graphs so far have no backend.
         with LOCK:
-            before = self._state()
-            try:
-                HybridBlock._clear_cached_op(block)
-                if self._example is not None:  # `args` may have lost their nesting
-                    block._get_graph(*self._example)
-                type(block)._infer_attrs(block, *args)
-            finally:
-                vars(block).update(vars(before))
+            self._forget()
+            self._compile(args, self._start_trace(args), allow_static=True)
+
+    def _infer_attrs(self, *args: Any) -> None:
+        with LOCK:
+            example = self._example or args[2:]  # Gluon may have flattened the arrays in `args`
+            self._start_trace(example)  # it wants a graph with every parameter
+            self._block._get_graph(*example)
+            type(self._block)._infer_attrs(self._block, *args)
 
     def export(self, *args: Any, **kwargs: Any) -> Any:
-        block = self._block
         mx.nd.waitall()  # a static graph writes BatchNorm's statistics without telling the engine
         with LOCK:
-            if self._example is not None:
-                HybridBlock._clear_cached_op(block)
-                block._build_cache(*self._example)
-            return type(block).export(block, *args, **kwargs)
-
-    def optimize_for(self, *args: Any, **kwargs: Any) -> Any:
-        # By default Gluon would partition the present graph, which need not be a portable one.
-        with LOCK:
-            self._clear_cached_op()
-            return type(self._block).optimize_for(self._block, *args, **kwargs)
+            if example := self._example:
+                self._compile(example, self._start_trace(example), allow_static=False)
+            return type(self._block).export(self._block, *args, **kwargs)
 
     # Finding a graph
 
@@ -187,7 +177,11 @@ class GraphCache:
             if graph.trace.suits(graph.trace.shapes(shapes)):
                 break
         else:
-            graph = self._build(args, shapes, recording)
+            trace = self._retrace(args, shapes, recording)
+            # A static graph keeps the random stream of the thread that first ran it, and can fail
+            # on shapes that depend on the data.
+            allow_static = current_thread() is self._owner and None not in trace.shapes(shapes)
+            graph = self._compile(args, trace, allow_static)
             self._graphs.setdefault(self._situation(inputs, recording), []).append(graph)
         if len(self._remembered) >= _MAX_REMEMBERED_CALLS:
             self._remembered.clear()
@@ -207,43 +201,38 @@ class GraphCache:
                 return trace
         return self._start_trace(args, (), recording)  # the forward pass differs at each trace
 
-    def _build(self, args: Sequence[Any], shapes: Sequence[Shape], recording: bool) -> _Graph:
-        block, trace = self._block, self._retrace(args, shapes, recording)
-        symbol = block._get_graph(*args)[1]
-        used = set(symbol.list_inputs())
-        # Gluon would warn about σ in a graph that has no use for it.
-        sigmas = {p for x in self._layers for p in (x.weight_sigma, x.bias_sigma)}
-        inputs = [p for _, p in block._cached_op_args if p.name in used or p not in sigmas]
-        block._cached_op_args = [(False, p) for p in inputs]
-        flags = block._flags
-        # A static graph keeps the random stream of the thread that first ran it. It can also fail,
-        # or be silently wrong, with control flow or shapes that depend on the data.
-        is_dynamic = '"subgraphs"' in symbol.tojson() or None in trace.shapes(shapes)
-        if is_dynamic or current_thread() is not self._owner:
-            block._flags = [flag for flag in flags if not flag[0].startswith("static")]
-        try:
-            block._build_cache(*args)
-        finally:
-            block._flags = flags
-        return _Graph(trace, self._state(), [(p, p._grad) for p in inputs])
-
-    def _start_trace(self, args: Sequence[Any], guess: Shapes, training: bool) -> Trace:
+    def _start_trace(self, args: Sequence[Any], guess: Shapes = (), training: bool = True) -> Trace:
+        """By default the plans are portable, and keep every parameter."""
         block = self._block
         flat, layout = flatten(args)
-        flat = [x.detach() if isinstance(x, NDArray) else x for x in flat]
-        self._example = regroup(flat, layout)
-        self._trace = Trace(guess, training, portable=bool(block._backend))
+        self._example = regroup([x.detach() if isinstance(x, NDArray) else x for x in flat], layout)
+        self._trace = Trace(block.collect_params().values(), guess, training, bool(block._backend))
         HybridBlock._clear_cached_op(block)
-        # Gluon takes a graph's inputs from this list, if it is not empty, and not from the block.
-        block._cached_op_args = [(False, p) for p in block.collect_params().values()]
         return self._trace
 
     def join_trace(self, layer: Layer, args: Sequence[Any]) -> Trace:
-        """The record of the running trace. One that Gluon began by itself gets portable plans."""
+        """The record of the running trace."""
         self._layers[layer] = None
-        if self._trace is None or not self._block._cached_op_args:
-            return self._start_trace(args, (), training=True)
+        if self._trace is None:  # Gluon began it, on a block that was hybridized without a Noisy
+            self._trace = self._start_trace(args)
+            self._block._cached_op_args = self._trace.inputs  # where it will look for held noise
         return self._trace
 
-    def _state(self) -> SimpleNamespace:
-        return SimpleNamespace(**{name: vars(self._block)[name] for name in _GRAPH_STATE})
+    def _compile(self, args: Sequence[Any], trace: Trace, allow_static: bool) -> _Graph:
+        """Have Gluon build the traced graph's operator, on a stand-in for the block."""
+        block = self._block
+        data, symbol = block._get_graph(*args)
+        # Gluon would warn about σ in a graph that has no use for it.
+        sigmas = {p for x in self._layers for p in (x.weight_sigma, x.bias_sigma)}
+        used = set(symbol.list_inputs())
+        inputs = {p.name: p for _, p in trace.inputs if p.name in used or p not in sigmas}
+        state = SimpleNamespace(**vars(block))
+        state._get_graph, state._cached_op_args = lambda *_: (data, symbol), []
+        state.collect_params, state._deferred_infer_shape = inputs.copy, block._deferred_infer_shape
+        # With control flow, a static graph can be silently wrong.
+        if not allow_static or '"subgraphs"' in symbol.tojson():
+            state._flags = [flag for flag in block._flags if not flag[0].startswith("static")]
+        HybridBlock._build_cache(state, *args)
+        built = {name: vars(state)[name] for name in _GRAPH_STATE}
+        vars(block).update(built)
+        return _Graph(trace, SimpleNamespace(**built), [(p, p._grad) for p in inputs.values()])

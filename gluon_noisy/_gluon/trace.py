@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -55,11 +55,14 @@ class _Call(NamedTuple):
 class Trace:
     """`shapes` are a guess at the input of each call, which `suits` can check afterwards."""
 
-    def __init__(self, shapes: Shapes, training: bool, portable: bool) -> None:
+    def __init__(
+        self, parameters: Iterable[Parameter], shapes: Shapes, training: bool, portable: bool
+    ) -> None:
+        self.inputs = [(False, p) for p in parameters]  # as Gluon lists them; held noise joins them
         self._guesses = iter(shapes)
         self._training, self._portable = training, portable
         self._calls: list[_Call] = []  # outside control flow, where no shape can be known
-        self.held: dict[Layer, list[HeldInput]] = {}
+        self._held: dict[Layer, list[HeldInput]] = {}
 
     def plan(self, layer: Layer, x: mx.sym.Symbol) -> Plan:
         mode = layer._modes.current
@@ -70,19 +73,20 @@ class Trace:
         return plan
 
     def held_symbols(self, layer: Layer, plan: Plan) -> Draw:
-        if layer not in self.held:
+        if layer not in self._held:
             # Layers that share parameters may share a prefix too, but never their noise.
-            name = f"{layer.prefix}noise{len(self.held)}"
+            name = f"{layer.prefix}noise{len(self._held)}"
             parts = range(len(draw_shapes(plan.spec, None)))
-            self.held[layer] = [HeldInput(f"{name}_{part}", layer, part) for part in parts]
-        symbols = tuple(x.var().as_nd_ndarray() for x in self.held[layer])
+            self._held[layer] = [HeldInput(f"{name}_{part}", layer, part) for part in parts]
+            self.inputs += [(False, x) for x in self._held[layer]]
+        symbols = tuple(x.var().as_nd_ndarray() for x in self._held[layer])
         # An importer would take the draw for a trainable parameter.
         return tuple(map(mx.sym.BlockGrad, symbols)) if plan.portable else symbols
 
     def shapes(self, inputs: Sequence[Shape]) -> Shapes:
         """The input shape of each call, given those of the graph and the present modes."""
         known = dict(zip(input_names(len(inputs)), inputs))
-        for layer, parts in self.held.items():
+        for layer, parts in self._held.items():
             if layer._modes.held:  # one graph serves any number of held rows
                 known |= {x.name: x.present_shape() for x in parts}
         symbols = [call.x for call in self._calls]
