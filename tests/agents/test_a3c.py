@@ -5,13 +5,13 @@ import mxnet as mx
 import numpy as np
 import pytest
 
-from gluon_noisy import hold_noise
+from gluon_noisy import clone, hold_noise
 from gluon_noisy.agents import a3c, train
 from gluon_noisy.agents.environments import Step, make_env
-from gluon_noisy.agents.networks import new_network
+from gluon_noisy.agents.networks import new_network, trainable
 from gluon_noisy.agents.settings import Settings
 
-from helpers import assert_close, batch, differ
+from helpers import assert_all_close, assert_close, batch, differ, values
 
 
 @pytest.mark.parametrize(("terminated", "weights"), [(False, [0.25, 0.5]), (True, [0, 0])])
@@ -35,6 +35,26 @@ def test_the_loss_matches_numpy():
     entropy = -(policy * np.log(policy)).sum(1)
     expected = -np.log(policy[[0, 1], [1, 0]]) * advantage + advantage**2 / 2 - 0.1 * entropy
     assert_close(actual, expected.mean(keepdims=True))
+
+
+def test_the_shared_update_equals_gluons_clipping_and_adam():
+    net = new_network(make_env("CartPole-v1"), Settings("", agent="a3c"), mx.cpu())
+    reference, shared = clone(net), a3c.SharedModel(net, learning_rate=0.01)
+    trainer = mx.gluon.Trainer(trainable(reference), "adam", {"learning_rate": 0.01})
+    norms = []
+    # Adam ignores a constant factor, so clipping shows only if the gradients' sizes differ.
+    for seed, size in enumerate([1, 0.001, 0.1, 0.002]):
+        for ours, theirs in zip(trainable(net), trainable(reference)):
+            ours.grad()[:] = theirs.grad()[:] = size * batch(*ours.shape, seed=seed)
+        shared.apply_gradients(net)
+        gradients = [p.grad() for p in trainable(reference)]
+        norms.append(mx.gluon.utils.clip_global_norm(gradients, max_norm=0.5))
+        for parameter in trainable(reference):
+            parameter.data()._fresh_grad = True  # as after a backward pass
+        trainer.step(1)
+    assert min(norms) < 0.5 < max(norms)
+    shared.copy_to(net)
+    assert_all_close(values(net), values(reference))
 
 
 def test_each_worker_and_each_rollout_has_its_own_noise():
