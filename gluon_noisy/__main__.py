@@ -15,11 +15,16 @@ def _parser() -> argparse.ArgumentParser:
     train = commands.add_parser("train", help="train an agent", argument_default=argparse.SUPPRESS)
     train.add_argument("env_id", metavar="ENV_ID", help="a Gymnasium id, such as CartPole-v1")
     train.add_argument("--agent", choices=["dqn", "dueling", "a3c"], help="default: dqn")
-    train.add_argument("--exploration", choices=["noisy", "classic"], help="default: noisy")
+    train.add_argument(
+        "--exploration",
+        choices=["noisy", "paper", "classic"],
+        help="noisy (the default), the paper's own use of noise, or the classic twin with none",
+    )
     train.add_argument(
         "--noise-per",
-        choices=["action", "episode"],
-        help="how often dqn and dueling draw the noise that they act with; default: action",
+        choices=["span", "action", "episode"],
+        help="how long dqn and dueling act under one draw of noise; "
+        "default: a random span, or one action with --exploration paper",
     )
     train.add_argument("--steps", type=int, metavar="N", help="environment steps")
     train.add_argument("--seed", type=int, metavar="S", help="default: 0")

@@ -20,6 +20,7 @@ from mxnet.gluon import HybridBlock
 from .. import hold_noise
 from .environments import Step, make_env, play
 from .networks import Network, to_device, trainable
+from .rewards import RewardScale
 from .settings import Settings
 
 _MAX_GRADIENT_NORM = 0.5
@@ -28,6 +29,7 @@ _MAX_GRADIENT_NORM = 0.5
 def learn(net: Network, env: Any, settings: Settings) -> Generator[tuple[int, list[float]]]:
     """Train `net`. Yield the steps taken so far, and the returns of episodes that just ended."""
     shared = SharedModel(net, settings.learning_rate)
+    reward_scale = RewardScale(settings)
     # Forked workers inherit the memory, and any environments that the caller registered.
     processes = multiprocessing.get_context("fork")
     workers: dict[Connection, Any] = {}
@@ -35,7 +37,7 @@ def learn(net: Network, env: Any, settings: Settings) -> Generator[tuple[int, li
     try:
         for index in range(settings.workers):
             receiver, sender = processes.Pipe(duplex=False)
-            arguments = (net, shared, settings, index, sender, [*workers, receiver])
+            arguments = (net, shared, reward_scale, settings, index, sender, [*workers, receiver])
             worker = processes.Process(target=_work, args=arguments, daemon=True)
             worker.start()
             workers[receiver] = worker
@@ -75,6 +77,7 @@ def _receive(receiver: Connection, worker: Any) -> list[tuple[int, float | None]
 def _work(
     net: Network,
     shared: SharedModel,
+    reward_scale: RewardScale,
     settings: Settings,
     index: int,
     sender: Connection,
@@ -85,7 +88,7 @@ def _work(
         receiver.close()  # so that sending fails, and ends this worker, if the parent is killed
     try:
         with closing(make_env(settings.env_id)) as env:
-            for report in _rollouts(net, shared, env, settings, index):
+            for report in _rollouts(net, shared, reward_scale, env, settings, index):
                 sender.send(report)
     except BrokenPipeError:
         raise SystemExit(1) from None
@@ -94,7 +97,12 @@ def _work(
 
 
 def _rollouts(
-    net: Network, shared: SharedModel, env: Any, settings: Settings, index: int
+    net: Network,
+    shared: SharedModel,
+    reward_scale: RewardScale,
+    env: Any,
+    settings: Settings,
+    index: int,
 ) -> Generator[tuple[int, float | None]]:
     rng = np.random.default_rng([settings.seed, index])
     mx.random.seed(int(rng.integers(2**31)))  # or every worker would repeat its parent's noise
@@ -114,24 +122,27 @@ def _rollouts(
             rollout = []
             for _, step in zip(range(min(settings.rollout_steps, remaining)), steps):
                 rollout.append(step)
+                reward_scale.observe(step)
                 if step.episode_return is not None:
                     break
-            batch = [to_device(x, mx.cpu()) for x in rollout_batch(rollout, settings.discount)]
+            batch = rollout_batch(rollout, settings.discount, reward_scale.value)
             with mx.autograd.record():
-                value = loss(*batch)
+                value = loss(*(to_device(x, mx.cpu()) for x in batch))
             value.backward()
         shared.apply_gradients(net)
         remaining -= len(rollout)
         yield len(rollout), rollout[-1].episode_return
 
 
-def rollout_batch(rollout: list[Step], discount: float) -> tuple[np.ndarray, np.ndarray]:
+def rollout_batch(
+    rollout: list[Step], discount: float, reward_scale: float
+) -> tuple[np.ndarray, np.ndarray]:
     """The n + 1 observations; each step's action, reward to go, and weight of the last value."""
     outcomes = np.empty((3, len(rollout)))
     reward, future_weight = 0.0, float(not rollout[-1].terminated)
     for i, step in reversed(list(enumerate(rollout))):
         reward, future_weight = step.reward + discount * reward, discount * future_weight
-        outcomes[:, i] = step.action, reward, future_weight
+        outcomes[:, i] = step.action, reward * reward_scale, future_weight
     return np.stack(
         [*(step.observation for step in rollout), rollout[-1].next_observation]
     ), outcomes

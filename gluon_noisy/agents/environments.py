@@ -30,7 +30,7 @@ class Step(NamedTuple):
 def play(
     env: gym.Env, act: Callable[[np.ndarray], int], seed: int, settings: Settings
 ) -> Iterator[Step]:
-    """Run episode after episode. Rewards are clipped and scaled, but returns stay true."""
+    """Run episode after episode. Rewards may be clipped, but returns stay true."""
     for episode in count():
         observation, _ = env.reset(seed=None if episode else seed)
         total, over = 0.0, False
@@ -38,9 +38,10 @@ def play(
             action = act(observation)
             following, raw_reward, terminated, truncated, _ = env.step(action)
             reward, over = float(raw_reward), terminated or truncated
+            if not math.isfinite(reward):
+                raise ValueError(f"{settings.env_id} gave a reward of {reward}")
             total += reward
             reward = min(max(reward, -1), 1) if settings.clip_rewards else reward
-            reward *= settings.reward_scale
             yield Step(observation, action, reward, following, terminated, total if over else None)
             observation = following
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -18,7 +19,7 @@ from .. import export
 from .networks import Network
 from .settings import Settings
 
-FORMAT = 1
+FORMAT = 2
 FILES = (
     "settings.json",
     "progress.csv",
@@ -55,9 +56,10 @@ class RunFolder:
         file = self.existing("settings.json")
         try:
             saved = {**json.loads(Path(file).read_bytes())}
-            if saved.pop("format", None) != FORMAT:
-                raise ValueError(f"this release reads format {FORMAT} only")
-            return Settings(**saved)
+            version = saved.pop("format", None)
+            if version not in (1, FORMAT):
+                raise ValueError(f"this release reads formats 1 and {FORMAT} only")
+            return Settings(**(_from_format_1(saved) if version == 1 else saved))
         except (ValueError, TypeError) as error:
             raise ValueError(f"cannot read {file}: {error}") from error
 
@@ -105,3 +107,14 @@ class RunFolder:
             draft.replace(self.path / name)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
+    """Say in today's settings what such a run did. Its "noisy" was the paper's schedule."""
+    return {
+        **saved,
+        "exploration": "paper" if saved.get("exploration") == "noisy" else saved.get("exploration"),
+        "double_q": saved.get("agent") == "dueling",
+        "learning_rate_decay": 0,
+        "updates_per_round": 1,
+    }

@@ -3,10 +3,21 @@
 from __future__ import annotations
 
 from collections import deque
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .environments import Step
+
+
+class Batch(NamedTuple):
+    """Arrays with a row for each transition."""
+
+    observations: Any
+    actions: Any
+    rewards: Any  # the discounted sum up to the next observation
+    discounts: Any  # the weight of the next observation's value: 0 if it is terminal
+    next_observations: Any
 
 
 class Replay:
@@ -16,27 +27,35 @@ class Replay:
         self.capacity, self.return_steps, self.discount = capacity, return_steps, discount
         self.added = 0
         self.pending: deque[Step] = deque()
-        self.observations = np.empty(0)  # [first or last of the transition, slot, ...]
-        self.outcomes = np.empty((3, capacity), np.float32)  # action, reward, weight of the future
+        self.columns: list[np.ndarray] = []  # one for each field of a Batch
 
     def __len__(self) -> int:
         return min(self.added, self.capacity)
 
     def add(self, step: Step) -> None:
-        if not self.observations.size:
-            shape = (2, self.capacity, *step.observation.shape)
-            self.observations = np.empty(shape, step.observation.dtype)
         self.pending.append(step)
         still_open = self.return_steps - 1 if step.episode_return is None else 0
         while len(self.pending) > still_open:
             reward = sum(s.reward * self.discount**i for i, s in enumerate(self.pending))
-            future_weight = 0 if step.terminated else self.discount ** len(self.pending)
-            first, slot = self.pending.popleft(), self.added % self.capacity
-            self.observations[0, slot] = first.observation
-            self.observations[1, slot] = step.next_observation
-            self.outcomes[:, slot] = first.action, reward, future_weight
-            self.added += 1
+            discount = 0 if step.terminated else self.discount ** len(self.pending)
+            first = self.pending.popleft()
+            self._store(
+                first.observation,
+                first.action,
+                float(reward),
+                float(discount),
+                step.next_observation,
+            )
 
-    def sample(self, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def sample(self, size: int, reward_scale: float, rng: np.random.Generator) -> Batch:
         slots = rng.integers(len(self), size=size)
-        return self.observations[:, slots], self.outcomes[:, slots]
+        batch = Batch(*(column.take(slots, axis=0) for column in self.columns))
+        return batch._replace(rewards=batch.rewards * reward_scale)
+
+    def _store(self, *row: Any) -> None:
+        if not self.columns:
+            arrays = map(np.asarray, row)
+            self.columns = [np.empty((self.capacity, *x.shape), x.dtype) for x in arrays]
+        for column, value in zip(self.columns, row):
+            column[self.added % self.capacity] = value
+        self.added += 1

@@ -16,12 +16,12 @@ import mxnet as mx
 import numpy as np
 from tqdm import tqdm
 
-from .. import sigma_bar, to_dense
+from .. import clone, sigma_bar, to_dense
 from . import a3c, dqn
 from .environments import is_atari, is_image, make_env
 from .evaluation import greedy_returns, open_envs
 from .folder import Row, RunFolder
-from .networks import Network, copy_weights, new_network
+from .networks import Network, new_network
 from .settings import A3C_DEFAULTS, ATARI_DEFAULTS, IMAGE_DEFAULTS, Settings
 
 
@@ -113,9 +113,7 @@ class _Log:
         score = float(np.mean(greedy_returns(policy, self.envs, seeds, settings, ctx)))
         self._add_row(score)
         if score >= self.best_return:
-            snapshot = new_network(self.envs[0], settings, ctx)
-            copy_weights(self.net, snapshot)
-            self.best, self.best_return = snapshot, score
+            self.best, self.best_return = clone(self.net), score
             self._save_policy()
         self._save_latest()
 

@@ -34,6 +34,28 @@ class Toy(gym.Env):
         return self.observation_space.sample(), reward, self.terminal, False, {}
 
 
+class Guess(gym.Env):
+    """Shows one of three states at random, and pays `prize` for naming it."""
+
+    observation_space, action_space = spaces.Discrete(3), spaces.Discrete(3)
+
+    def __init__(self, prize):
+        self.prize = prize
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = self.np_random.integers(3)
+        return self.state, {}
+
+    def step(self, action):
+        reward = self.prize * (action == self.state)
+        return self.reset()[0], reward, False, False, {}
+
+
+PRIZES = {"Tiny": 1e-4, "Huge": 1e4, "Broken": float("nan")}
+for name, prize in PRIZES.items():
+    gym.register(f"toy/Guess{name}-v0", Guess, max_episode_steps=10, kwargs={"prize": prize})
+
 TOYS = {
     "Timed": {},
     "Terminal": {"terminal": True},

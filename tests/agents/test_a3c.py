@@ -9,6 +9,7 @@ from gluon_noisy import clone, hold_noise
 from gluon_noisy.agents import a3c, train
 from gluon_noisy.agents.environments import Step, make_env
 from gluon_noisy.agents.networks import new_network, trainable
+from gluon_noisy.agents.rewards import RewardScale
 from gluon_noisy.agents.settings import Settings
 
 from helpers import assert_all_close, assert_close, batch, differ, values
@@ -18,9 +19,9 @@ from helpers import assert_all_close, assert_close, batch, differ, values
 def test_rollouts_bootstrap_unless_terminal(terminated, weights):
     a, b, c = np.eye(3)
     rollout = [Step(a, 1, 2.0, b, False, None), Step(b, 0, 4.0, c, terminated, 6.0)]
-    observations, outcomes = a3c.rollout_batch(rollout, discount=0.5)
+    observations, outcomes = a3c.rollout_batch(rollout, discount=0.5, reward_scale=3)
     assert_close(observations, np.eye(3))
-    assert_close(outcomes, np.array([[1, 0], [4, 4], weights]))
+    assert_close(outcomes, np.array([[1, 0], [12, 12], weights]))
 
 
 def test_the_loss_matches_numpy():
@@ -78,7 +79,8 @@ def test_each_worker_and_each_rollout_has_its_own_noise():
     shared.apply_gradients = check_gradient
     for worker in range(2):
         mx.random.seed(0)  # as after a fork
-        assert [n for n, _ in a3c._rollouts(net, shared, env, settings, worker)] == [4, 4]
+        reports = a3c._rollouts(net, shared, RewardScale(settings), env, settings, worker)
+        assert [n for n, _ in reports] == [4, 4]
     rollouts = [outputs[i : i + 4] for i in range(0, 16, 4)]
     assert not any(differ(rollout[0], x) for rollout in rollouts for x in rollout)
     assert all(differ(a[0], b[0]) for i, a in enumerate(rollouts) for b in rollouts[:i])

@@ -2,80 +2,115 @@ import mxnet as mx
 import numpy as np
 import pytest
 
-from gluon_noisy import hold_noise
+from gluon_noisy import clone, hold_noise, sigma_bar, to_dense
 from gluon_noisy.agents import dqn
 from gluon_noisy.agents.environments import make_env
-from gluon_noisy.agents.networks import copy_weights, new_network, trainable
+from gluon_noisy.agents.networks import new_network, trainable
+from gluon_noisy.agents.replay import Batch
 from gluon_noisy.agents.settings import Settings
 
 from helpers import assert_all_close, assert_close, batch, differ, values
 
-OUTCOMES = mx.nd.array([[0, 1, 1, 0] * 4, [1, 2, 3, 4] * 4, [0.9, 0, 0.5, 0.9] * 4])
-OBSERVATIONS = batch(2, 16, 4)
+BATCH = Batch(
+    observations=batch(16, 4).asnumpy(),
+    actions=np.array([0, 1, 1, 0] * 4),
+    rewards=np.array([1, 2, 3, 4] * 4),
+    discounts=np.array([0.9, 0, 0.5, 0.9] * 4),
+    next_observations=batch(16, 4, seed=2).asnumpy(),
+)
 
 
-def networks(count, env_id="CartPole-v1", **options):
-    settings, env = Settings(env_id, hidden_units=16, reward_scale=1, **options), make_env(env_id)
-    return settings, env, *(new_network(env, settings, mx.cpu()) for _ in range(count))
+def network(env_id="CartPole-v1", **options):
+    settings, env = Settings(env_id, hidden_units=16, batch_size=16, **options), make_env(env_id)
+    return new_network(env, settings, mx.cpu()), env, settings
 
 
-@pytest.mark.parametrize("agent", ["dqn", "dueling"])
-def test_targets_follow_the_bellman_equation(agent):
-    _, _, online, target = networks(2, agent=agent)
-    online.scores[2].bias.data()[:], target.scores[2].bias.data()[:] = [0, 9], [9, 0]
-    targets = dqn.Targets(online, target)
-    targets.hybridize()
-    assert differ(targets(OBSERVATIONS, OUTCOMES)[2], targets(OBSERVATIONS, OUTCOMES)[2])
-    with hold_noise(online), hold_noise(target):
-        own, other = target(OBSERVATIONS[1]).asnumpy(), online(OBSERVATIONS[1]).asnumpy()
-        assert (own.argmax(1) != other.argmax(1)).any()
-        future = own[np.arange(16), (other if agent == "dueling" else own).argmax(1)]
-        _, rewards, weights = OUTCOMES.asnumpy()
-        assert_close(targets(OBSERVATIONS, OUTCOMES)[2], rewards + weights * future)
+def outputs(block):
+    """A list that gains each output of `block`."""
+    seen = []
+    block.register_forward_hook(lambda block, inputs, output: seen.append(output.copy()))
+    return seen
 
 
-def test_the_update_equals_gluons_adam():
-    settings, _, online, twin, target = networks(3, exploration="classic")
-    copy_weights(online, twin)
-    update = dqn.Update(online, target, settings)
-    trainer = mx.gluon.Trainer(trainable(twin), "adam", {"learning_rate": settings.learning_rate})
-    for _ in range(3):
-        update(OBSERVATIONS, OUTCOMES)
-        observations, actions, targets = dqn.Targets(twin, target)(OBSERVATIONS, OUTCOMES)
+@pytest.mark.parametrize(
+    ("options", "double_q"),
+    [
+        ({}, True),
+        ({"exploration": "classic"}, True),
+        ({"double_q": False}, False),
+        ({"exploration": "paper", "sigma_init": 0}, False),
+        ({"exploration": "paper", "sigma_init": 0, "agent": "dueling"}, True),
+    ],
+)
+def test_targets_follow_the_bellman_equation_of_the_means(options, double_q):
+    net, _, settings = network(**options)
+    learner = dqn.Learner(net, settings)
+    net.scores[2].bias.data()[:], learner.target.scores[2].bias.data()[:] = [0, 9], [9, 0]
+    q = to_dense(learner.target)(mx.nd.array(BATCH.next_observations)).asnumpy()
+    targets = outputs(learner.targets)
+    learner.learn([BATCH], progress=0)
+    assert_close(targets[0], BATCH.rewards + BATCH.discounts * q[:, int(double_q)])
+
+
+@pytest.mark.parametrize("exploration", ["noisy", "paper"])
+def test_each_schedule_draws_where_it_says(exploration):
+    net, _, settings = network(exploration=exploration, learning_rate=0)
+    learner, paper = dqn.Learner(net, settings), exploration == "paper"
+    targets, losses = outputs(learner.targets), outputs(learner.loss)
+    equal_rows = Batch(*(x[[0] * 16] for x in BATCH))
+    with hold_noise(net):
+        acting = net(batch(1, 4))
+        for _ in range(2):
+            learner.learn([equal_rows] * 2, progress=0)
+        assert not differ(acting, net(batch(1, 4)))
+    assert differ(targets[0], targets[1]) == paper
+    assert differ(losses[0][0], losses[0][1]) != paper  # between rows
+    assert differ(losses[0], losses[1]) == paper  # within a round
+    assert differ(losses[0], losses[2])  # between rounds
+
+
+def test_updates_are_adam_on_the_squared_error_at_a_falling_rate():
+    net, _, settings = network(exploration="classic", double_q=False, learning_rate=0.01)
+    learner, twin = dqn.Learner(net, settings), clone(net)
+    x = Batch(*map(mx.nd.array, BATCH))
+    targets = x.rewards + x.discounts * twin(x.next_observations).max(axis=1)
+    trainer = mx.gluon.Trainer(trainable(twin), "adam")
+    for progress, rate in [(0, 0.01), (0.5, 0.005), (0.9, 0.001)]:
+        learner.learn([BATCH], progress)
         with mx.autograd.record():
-            loss = (twin(observations).pick(actions) - targets).square().mean()
+            loss = (twin(x.observations).pick(x.actions) - targets).square().mean()
         loss.backward()
+        trainer.set_learning_rate(rate)
         trainer.step(1)
-    assert_all_close(values(online), values(twin))
+    assert_all_close(values(net), values(twin))
+
+
+def test_the_loop_keeps_its_update_rate_and_learns_sigma(monkeypatch):
+    options = {"steps": 60, "warmup_steps": 20, "update_every": 5, "updates_per_round": 3}
+    net, env, settings = network(**options)
+    before, rounds, learn = sigma_bar(net), [], dqn.Learner.learn
+
+    def counted(self, batches, progress):
+        rounds.append((len(batches), progress))
+        learn(self, batches, progress)
+
+    monkeypatch.setattr(dqn.Learner, "learn", counted)
+    assert [steps for steps, _ in dqn.learn(net, env, settings)] == list(range(1, 61))
+    assert rounds == [(3, 0.5), (3, 0.75), (3, 1)]
+    assert all(value != before[layer] for layer, value in sigma_bar(net).items())
 
 
 @pytest.mark.parametrize(("env_id", "expected"), [("Timed", [1, 2]), ("Terminal", [0, 1])])
 def test_a_time_limit_is_not_a_terminal_state(env_id, expected):
     options = {"discount": 0.5, "return_steps": 1, "final_epsilon": 1, "exploration": "classic"}
-    settings, env, net = networks(
-        1,
+    net, env, settings = network(
         f"toy/{env_id}-v0",
         steps=1200,
         warmup_steps=50,
         update_every=2,
         target_every=40,
+        reward_scale=1,
         **options,
     )
     list(dqn.learn(net, env, settings))
     assert_close(net(mx.nd.ones((1, 1)))[0], np.array(expected), 0.02)
-
-
-@pytest.mark.parametrize("noise_per", ["action", "episode"])
-def test_acting_noise_lasts_for_an_action_or_an_episode(noise_per):
-    settings, env, net = networks(
-        1, "toy/Timed-v0", steps=200, warmup_steps=0, learning_rate=0, noise_per=noise_per
-    )
-    net.scores[2].bias_sigma.data()[:] = 10
-    returns = {total for _, ended in dqn.learn(net, env, settings) for total in ended}
-    assert (returns == {0, 4}) if noise_per == "episode" else (returns >= {1, 2, 3})
-
-
-def test_epsilon_falls_linearly():
-    settings = Settings("", steps=1000, epsilon_decay_share=0.2, final_epsilon=0.1)
-    actual = [dqn.epsilon(step, settings) for step in (0, 100, 200, 900)]
-    assert actual == pytest.approx([1, 0.55, 0.1, 0.1])

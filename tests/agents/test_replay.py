@@ -11,10 +11,11 @@ def episode(rewards, terminated):
         yield Step(before, i, reward, after, last and terminated, sum(rewards) if last else None)
 
 
-def transitions(replay):
-    observations, outcomes = replay.sample(200, np.random.default_rng(0))
-    assert observations.dtype == np.uint8
-    return set(zip(*observations[..., 0].tolist(), *outcomes.tolist()))
+def transitions(replay, reward_scale=1):
+    x = replay.sample(200, reward_scale, np.random.default_rng(0))
+    assert x.observations.dtype == x.next_observations.dtype == np.uint8
+    ends = x.observations[:, 0], x.next_observations[:, 0]
+    return set(zip(*ends, x.actions, x.rewards, x.discounts))
 
 
 def test_multi_step_returns_stop_at_the_end_of_an_episode():
@@ -34,3 +35,10 @@ def test_the_oldest_transitions_go_first():
     for step in episode([1, 2, 3], terminated=True):
         replay.add(step)
     assert transitions(replay) == {(1, 2, 1, 2, 1), (2, 3, 2, 3, 0)}
+
+
+def test_rewards_are_scaled_as_they_are_sampled():
+    replay = Replay(2, return_steps=1, discount=1)
+    replay.add(*episode([3], terminated=True))
+    assert transitions(replay, reward_scale=0.5) == {(0, 1, 0, 1.5, 0)}
+    assert transitions(replay, reward_scale=2) == {(0, 1, 0, 6, 0)}

@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+from dataclasses import asdict
 
 import mxnet as mx
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 
 from gluon_noisy.agents import evaluate, train
 from gluon_noisy.agents.environments import make_env
-from gluon_noisy.agents.folder import FILES
+from gluon_noisy.agents.folder import FILES, RunFolder
 
 from helpers import ROOT
 
@@ -31,7 +32,7 @@ def read_progress(folder):
         return list(csv.DictReader(file))
 
 
-@pytest.mark.parametrize("exploration", ["noisy", "classic"])
+@pytest.mark.parametrize("exploration", ["noisy", "paper", "classic"])
 @pytest.mark.parametrize("agent", ["dqn", "dueling", "a3c"])
 def test_every_agent_learns_and_fills_its_folder(agent, exploration, tmp_path):
     options = {"agent": agent, "exploration": exploration, **QUICK}
@@ -39,10 +40,10 @@ def test_every_agent_learns_and_fills_its_folder(agent, exploration, tmp_path):
     assert {file.name for file in tmp_path.iterdir()} == set(FILES)
     rows = read_progress(tmp_path)
     assert rows[-1]["step"] == "600"
-    assert any(key.startswith("sigma_bar:") for key in rows[0]) == (exploration == "noisy")
+    assert any(key.startswith("sigma_bar:") for key in rows[0]) == (exploration != "classic")
     returns = evaluate(tmp_path, episodes=25)
     assert returns["off"] == [4] * 25
-    assert ("on" in returns) == (exploration == "noisy")
+    assert ("on" in returns) == (exploration != "classic")
 
 
 @pytest.mark.parametrize("name", ["Offset", "MultiBinary", "Dict", "Pixels"])
@@ -97,6 +98,11 @@ def test_the_exported_policy_is_the_best_not_the_last(tmp_path, monkeypatch):
         ({"discount": float("nan")}, "discount must be"),
         ({"agent": "ppo"}, "agent must be one of"),
         ({"agent": "a3c", "noise_per": "episode"}, "noise_per"),
+        ({"exploration": "classic", "noise_per": "span"}, "noise_per='span' is for"),
+        ({"repeat_random_actions": True}, "repeat_random_actions is for"),
+        ({"learning_rate": None}, "learning_rate must be a number"),
+        ({"learning_rate_decay": 2}, "learning_rate_decay must be a number from 0 to 1"),
+        ({"double_q": "no"}, "double_q must be one of"),
         ({"step": 5}, "no option step"),
         ({"env_id": "toy/Sequence-v0"}, "no fixed length"),
     ],
@@ -115,6 +121,24 @@ def test_a_format_1_folder_opens_and_others_are_refused(tmp_path):
     (folder / "best.params").write_bytes(b"cut")
     with pytest.raises(ValueError, match="damaged"):
         evaluate(folder)
-    (folder / "settings.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(ValueError, match="format 1 only"):
+    (folder / "settings.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(ValueError, match="formats 1 and 2 only"):
         evaluate(folder)
+
+
+@pytest.mark.parametrize(
+    ("agent", "stored", "meant", "double_q"),
+    [
+        ("dueling", "noisy", "paper", True),
+        ("dqn", "noisy", "paper", False),
+        ("dqn", "classic", "classic", False),
+        ("a3c", "noisy", "paper", False),
+    ],
+)
+def test_format_1_settings_are_read_as_what_they_were(agent, stored, meant, double_q, tmp_path):
+    saved = json.loads((ROOT / "tests" / "data" / "run-format-1" / "settings.json").read_text())
+    saved.update(agent=agent, exploration=stored)
+    (tmp_path / "settings.json").write_text(json.dumps(saved))
+    del saved["format"]
+    saved.update(exploration=meant, double_q=double_q, learning_rate_decay=0, updates_per_round=1)
+    assert asdict(RunFolder(tmp_path).read_settings()).items() >= saved.items()
