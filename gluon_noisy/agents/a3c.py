@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Generator
 from contextlib import closing, nullcontext
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import mxnet as mx
 import numpy as np
@@ -134,18 +134,22 @@ def _rollouts(
         yield len(rollout), rollout[-1].episode_return
 
 
-def rollout_batch(
-    rollout: list[Step], discount: float, reward_scale: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """The n + 1 observations; each step's action, reward to go, and weight of the last value."""
-    outcomes = np.empty((3, len(rollout)))
+class RolloutBatch(NamedTuple):
+    observations: np.ndarray  # one more than there are steps
+    actions: np.ndarray
+    rewards: np.ndarray  # the discounted sum from each step to the rollout's end
+    discounts: np.ndarray  # the weight of the last observation's value: 0 if it is terminal
+
+
+def rollout_batch(rollout: list[Step], discount: float, reward_scale: float) -> RolloutBatch:
+    rewards, discounts = np.empty((2, len(rollout)))
     reward, future_weight = 0.0, float(not rollout[-1].terminated)
     for i, step in reversed(list(enumerate(rollout))):
         reward, future_weight = step.reward + discount * reward, discount * future_weight
-        outcomes[:, i] = step.action, reward * reward_scale, future_weight
-    return np.stack(
-        [*(step.observation for step in rollout), rollout[-1].next_observation]
-    ), outcomes
+        rewards[i], discounts[i] = reward * reward_scale, future_weight
+    observations = [*(step.observation for step in rollout), rollout[-1].next_observation]
+    actions = [step.action for step in rollout]
+    return RolloutBatch(np.stack(observations), np.array(actions), rewards, discounts)
 
 
 class Loss(HybridBlock):
@@ -153,13 +157,14 @@ class Loss(HybridBlock):
         super().__init__()
         self.net, self.entropy_bonus = net, entropy_bonus
 
-    def hybrid_forward(self, F: Any, observations: Any, outcomes: Any) -> Any:
-        actions, rewards, future_weights = F.split(outcomes, 3, axis=0, squeeze_axis=True)
+    def hybrid_forward(
+        self, F: Any, observations: Any, actions: Any, rewards: Any, discounts: Any
+    ) -> Any:
         features = self.net.torso(observations)
         log_policy = self.net.scores(features).slice_axis(0, 0, -1).log_softmax()
         values = self.net.value(features).reshape(-1)
         last_value = F.BlockGrad(values.slice_axis(0, -1, None))
-        returns = rewards + F.broadcast_mul(future_weights, last_value)
+        returns = rewards + F.broadcast_mul(discounts, last_value)
         advantages = returns - values.slice_axis(0, 0, -1)
         policy_loss = -log_policy.pick(actions) * F.BlockGrad(advantages)
         entropy = -(log_policy.exp() * log_policy).sum(axis=1)

@@ -19,16 +19,16 @@ from helpers import assert_all_close, assert_close, batch, differ, values
 def test_rollouts_bootstrap_unless_terminal(terminated, weights):
     a, b, c = np.eye(3)
     rollout = [Step(a, 1, 2.0, b, False, None), Step(b, 0, 4.0, c, terminated, 6.0)]
-    observations, outcomes = a3c.rollout_batch(rollout, discount=0.5, reward_scale=3)
-    assert_close(observations, np.eye(3))
-    assert_close(outcomes, np.array([[1, 0], [12, 12], weights]))
+    x = a3c.rollout_batch(rollout, discount=0.5, reward_scale=3)
+    assert_close(x.observations, np.eye(3))
+    assert_all_close([x.actions, x.rewards, x.discounts], np.array([[1, 0], [12, 12], weights]))
 
 
 def test_the_loss_matches_numpy():
     net = new_network(make_env("CartPole-v1"), Settings("", agent="a3c"), mx.cpu())
     observations, outcomes = batch(3, 4), mx.nd.array([[1, 0], [3, 2], [0.25, 0.5]])
     with hold_noise(net):
-        actual = a3c.Loss(net, entropy_bonus=0.1)(observations, outcomes)
+        actual = a3c.Loss(net, entropy_bonus=0.1)(observations, *outcomes)
         odds = np.exp(net.policy()(observations).asnumpy()[:2])
         state_values = net.value(net.torso(observations)).asnumpy().ravel()
     policy = odds / odds.sum(1, keepdims=True)
