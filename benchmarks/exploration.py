@@ -1,83 +1,161 @@
-"""NoisyNet against ε-greedy in DQN, at equal steps and equal tuning. Prints a Markdown table."""
+"""Noise against its classic twins. Prints Markdown tables, and draws the manual's curves.
+
+Usage: exploration.py [control] [others] [minatar] [a3c] [chains]
+"""
 
 from __future__ import annotations
 
-from concurrent.futures import Executor, Future
-from typing import Any
+import sys
+from itertools import product
+from typing import Callable, NamedTuple
 
 import numpy as np
-from runs import new_pool, run
+from matplotlib.figure import Figure
+from scipy import stats
+from trials import ROOT, Job, Result, print_table, run_all
 
-STEPS = {
-    "CartPole-v1": 10_000,
-    "MountainCar-v0": 20_000,
-    "gluon_noisy/Chain50-v0": 8000,
-    "gluon_noisy/ShuffledChain10-v0": 8000,
-    "gluon_noisy/ShuffledChain20-v0": 8000,
+
+class Study(NamedTuple):
+    tasks: list[str]
+    methods: dict[str, Job]  # the first is compared with each of the others
+    seeds: int
+    options: Job
+
+    def jobs(self) -> list[Job]:
+        return [
+            {"env_id": task, "seed": seed, **self.options, **method}
+            for seed, task, method in product(range(self.seeds), self.tasks, self.methods.values())
+        ]
+
+
+# The returns that score 0 and 1: about those of random play, and of a good policy.
+RANGES = {
+    "CartPole-v1": (22, 500),
+    "Acrobot-v1": (-500, -85),
+    "MountainCar-v0": (-200, -105),
+    "SparseAcrobot-v1": (0, 1),
+    "SparseMountainCar-v0": (0, 1),
+    "FrozenLake-v1": (0, 0.74),
+    "gluon_noisy/Chain50-v0": (0, 11),
+    "gluon_noisy/ShuffledChain20-v0": (0, 11),
 }
-SIGMAS = ("sigma_init", (0.25, 0.5, 1.0))
-# Each method's fixed options, the one setting that is tuned, and its three values.
-METHODS = {
-    "ε-greedy": ({"exploration": "classic"}, "epsilon_decay_share", (0.1, 0.3, 0.8)),
-    "noise per action": ({}, *SIGMAS),
-    "noise per episode": ({"noise_per": "episode"}, *SIGMAS),
+TASKS = list(RANGES)
+NOISY, CLASSIC = {"exploration": "noisy"}, {"exploration": "classic"}
+REPEATED = {"repeat_random_actions": True, "final_epsilon": 0.015, "epsilon_decay_share": 0.05}
+TWINS = {"noisy": NOISY, "ε-greedy": CLASSIC}
+OTHERS = {"paper": {"exploration": "paper"}, "repeated ε-greedy": {**CLASSIC, **REPEATED}}
+SHORT = {"steps": 15_000, "evaluation_episodes": 5}
+STUDIES = {
+    "control": Study(TASKS[:6], TWINS, 10, SHORT),
+    "others": Study(TASKS[:6], {**TWINS, **OTHERS}, 10, SHORT),
+    "minatar": Study(
+        [f"MinAtar/{game}-v1" for game in ("Breakout", "Freeway", "SpaceInvaders")],
+        TWINS,
+        3,
+        {"steps": 200_000, "evaluate_every": 25_000, "evaluation_episodes": 3},
+    ),
+    "a3c": Study(
+        TASKS[:3],
+        {"noisy": NOISY, "entropy bonus": CLASSIC},
+        5,
+        {"agent": "a3c", "steps": 30_000, "evaluation_episodes": 5},
+    ),
+    "chains": Study(
+        TASKS[6:], TWINS, 5, {"steps": 8000, "evaluate_every": 800, "evaluation_episodes": 1}
+    ),
 }
-UNTRAINED = {"noise_per": "episode", "warmup_steps": 10**9}
-TUNING_SEEDS, SEEDS = (100, 101), range(10)
+COLOURS = {"noisy": "C0", "ε-greedy": "C1", "entropy bonus": "C1", "paper": "C7"}
 
 
-def submit(pool: Executor, env_id: str, seeds: Any, options: dict[str, Any]) -> list[Future]:
-    # The chains and their noise-free policies are deterministic: one episode says it all.
-    episodes, checks = (1, 1) if "Chain" in env_id else (20, 10)
-    steps = STEPS[env_id]
-    options = {
-        "steps": steps,
-        "evaluate_every": steps // 8,
-        "evaluation_episodes": checks,
-        **options,
-    }
-    return [pool.submit(run, env_id, episodes, seed=seed, **options) for seed in seeds]
+def margin(samples: np.ndarray) -> np.ndarray:
+    """Half of Student's 95% interval for the mean over the first axis."""
+    return stats.t.ppf(0.975, len(samples) - 1) * stats.sem(samples)
 
 
-def interval(values: list[float]) -> str:
-    """The mean, and its 95% bootstrap interval."""
-    means = np.random.default_rng(0).choice(values, (10_000, len(values))).mean(axis=1)
-    low, high = np.percentile(means, [2.5, 97.5])
-    return f"{np.mean(values):.1f} ({low:.1f} to {high:.1f})"
+def difference(a: np.ndarray, b: np.ndarray) -> str:
+    """With Welch's 95% interval."""
+    low, high = stats.ttest_ind(a, b, equal_var=False).confidence_interval()
+    return f"{a.mean() - b.mean():+.2f} ({low:+.2f} to {high:+.2f})"
 
 
-def compare(pool: Executor, env_id: str) -> None:
-    trials = {
-        (method, value): submit(pool, env_id, TUNING_SEEDS, {**options, knob: value})
-        for method, (options, knob, values) in METHODS.items()
-        for value in values
-    }
-    scores = {
-        key: np.mean(
-            [(f.result().mean_evaluation, f.result().training_return) for f in runs], axis=0
-        ).tolist()
-        for key, runs in trials.items()
-    }
-    finals = {}
-    for method, (options, knob, values) in METHODS.items():
-        best = max((scores[method, value], value) for value in values)[1]
-        finals[f"{method}, {best}"] = submit(pool, env_id, SEEDS, {**options, knob: best})
-    if "Chain" in env_id:
-        finals["untrained, noise per episode"] = submit(pool, env_id, SEEDS, UNTRAINED)
-    for method, futures in finals.items():
-        policy, training, _, best_episode, _ = zip(*(future.result() for future in futures))
-        goal = 1 if "Chain" in env_id else {"CartPole-v1": 500, "MountainCar-v0": -199}[env_id]
-        reached = sum(best >= goal for best in best_episode)
-        task = env_id.removeprefix("gluon_noisy/")
-        print(
-            f"| {task} | {method} | {interval(policy)} | {interval(training)} | {reached} |",
-            flush=True,
-        )
+def short(task: str) -> str:
+    return task.rpartition("/")[2].rpartition("-")[0]
+
+
+def draw(name: str, study: Study, steps: list[float], panels: dict, label: str) -> None:
+    """Each panel's values have the axes seed, method and step."""
+    rows = (len(panels) + 2) // 3
+    columns = len(panels) // rows
+    figure = Figure(figsize=(max(3.4 * columns, 6.4), 1.2 + 2.4 * rows), layout="constrained")
+    for axes, (title, values) in zip(np.ravel(figure.subplots(rows, columns)), panels.items()):
+        for method, mean, half in zip(study.methods, values.mean(0), margin(values)):
+            x, colour = np.divide(steps, 1000), COLOURS.get(method, "C2")
+            axes.plot(x, mean, colour, label=method)
+            axes.fill_between(x, mean - half, mean + half, color=colour, alpha=0.15, linewidth=0)
+        axes.set(title=title, xlabel="thousand steps")
+    figure.supylabel(label, fontsize="medium")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    (ROOT / "docs" / "pictures").mkdir(exist_ok=True)
+    figure.savefig(ROOT / "docs" / "pictures" / f"{name}.png", dpi=100)
+
+
+def gather(study: Study, results: list[Result], pick: Callable) -> np.ndarray:
+    """An array with the axes task, seed, method and step."""
+    shape = study.seeds, len(study.tasks), len(study.methods), -1
+    return np.reshape([pick(result) for result in results], shape).swapaxes(0, 1)
+
+
+def report_scores(name: str, study: Study, results: list[Result]) -> None:
+    returns = gather(study, results, lambda x: x["evaluation_return"])
+    low, high = np.transpose([RANGES[task] for task in study.tasks])[..., None, None, None]
+    curves = (returns - low) / (high - low)
+    panels = dict(zip(map(short, study.tasks), curves))
+    first, *others = study.methods
+    rows = [
+        [
+            task,
+            *(f"{x:.2f}" for x in scores.mean(0)),
+            difference(scores[:, 0], scores[:, 1]),
+        ]
+        for task, scores in zip([*panels, "**Mean**"], [*curves.mean(3), curves.mean((0, 3))])
+    ]
+    print_table(["Task", *study.methods, f"{first} − {others[0]}"], rows)
+    overall = curves.mean((0, 3)).T
+    for method, scores in zip(others[1:], overall[2:]):
+        print(f"{first} − {method}: {difference(overall[0], scores)}\n")
+    steps = np.linspace(0, study.options["steps"], curves.shape[3] + 1)[1:]
+    if name in ("control", "a3c"):
+        draw(name, study, steps, panels, "score, noise off")
+    if name == "control":
+        title = f"DQN on six control tasks: mean of {study.seeds} seeds, 95% interval"
+        draw("control-mean", study, steps, {title: curves.mean(0)}, "score, noise off")
+
+
+def report_games(name: str, study: Study, results: list[Result]) -> None:
+    returns, episodes, evaluations = (
+        gather(study, results, lambda x, key=key: x[key])
+        for key in ("training_return", "episodes", "evaluation_return")
+    )
+    last_quarter = np.s_[..., -returns.shape[3] // 4 :]
+    late = np.average(returns[last_quarter], axis=3, weights=episodes[last_quarter])
+    rows = [
+        [
+            short(task),
+            *(f"{x.mean():.1f} ({', '.join(f'{y:.1f}' for y in x)})" for x in training.T),
+            f"{training[:, 0].mean() / training[:, 1].mean():.2f}",
+            " / ".join(f"{x:.1f}" for x in greedy),
+        ]
+        for task, training, greedy in zip(study.tasks, late, evaluations[last_quarter].mean((1, 3)))
+    ]
+    print_table(["Game", *study.methods, "Ratio", "Without exploring"], rows)
+    panels = dict(zip(map(short, study.tasks), returns))
+    draw(name, study, results[0]["step"], panels, "training return")
 
 
 if __name__ == "__main__":
-    print("| Task | Method, tuned value | Exported policy | During training | Reached the goal |")
-    print("|---|---|--:|--:|--:|")
-    with new_pool() as pool:
-        for env_id in STEPS:
-            compare(pool, env_id)
+    names = sys.argv[1:] or list(STUDIES)
+    if not set(names) <= set(STUDIES):
+        sys.exit(__doc__)
+    for name in names:
+        report = report_games if name == "minatar" else report_scores
+        report(name, STUDIES[name], run_all(STUDIES[name].jobs()))

@@ -1,48 +1,136 @@
-"""What each agent's exported policy scores with the default settings. Prints a Markdown table."""
+"""The default DQN beside Stable-Baselines3's. Prints Markdown tables.
 
-from itertools import islice
+Usage: learning.py PEERS_PYTHON [returns] [race] [step]. Run nothing else during the last two.
+"""
 
-import numpy as np
-from runs import new_pool, run
+from __future__ import annotations
 
-from gluon_noisy.agents.environments import make_env, play
+import json
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from statistics import median
+from typing import Any
+
+import mxnet as mx
+from trials import ROOT, Job, Result, kept, measure, print_table, run_all
+
+from gluon_noisy.agents import dqn
+from gluon_noisy.agents.environments import make_env
+from gluon_noisy.agents.networks import new_network
 from gluon_noisy.agents.settings import Settings
 
-AGENTS = ("dqn", "dueling", "a3c")
-TASKS = [
-    ("MinAtar/Breakout-v1", AGENTS[:1], 1),
-    ("CartPole-v1", AGENTS, 10),
-    ("Acrobot-v1", AGENTS, 3),
-    ("MountainCar-v0", AGENTS, 3),
+# Within RL Zoo's budgets, which are in sb3.py.
+STEPS = {
+    "CartPole-v1": 20_000,
+    "Acrobot-v1": 100_000,
+    "MountainCar-v0": 60_000,
+    "LunarLander-v3": 100_000,
+}
+# Our default shape, and RL Zoo's for Acrobot and LunarLander.
+SHAPES = [
+    {"steps": 4000, "hidden_units": 64, "update_every": 4},
+    {"steps": 800, "hidden_units": 256, "update_every": 1},
 ]
-EPISODES = 100
+CLOCKS = ("seconds", "cpu_seconds")
 
 
-def random_return(env_id: str) -> float:
-    env = make_env(env_id)
-    env.action_space.seed(0)
-    steps = play(env, lambda _: env.action_space.sample(), 0, Settings(env_id))
-    returns = (step.episode_return for step in steps if step.episode_return is not None)
-    return np.mean(list(islice(returns, EPISODES)))
+def our_job(env_id: str, seed: int) -> Job:
+    steps = STEPS[env_id]
+    options = {"steps": steps, "evaluate_every": steps // 20, "episodes": 100}
+    return {"env_id": env_id, "seed": seed, **options}
+
+
+def one_core(index: int) -> ProcessPoolExecutor:
+    """A process with a core to itself, and with MXNet's default engine."""
+    os.environ.pop("MXNET_ENGINE_TYPE", None)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    core = sorted(os.sched_getaffinity(0))[index]
+    return ProcessPoolExecutor(1, get_context("spawn"), os.sched_setaffinity, (0, {core}))
+
+
+def sb3(python: str, env_id: str, options: Job | None = None) -> Result:
+    command = [python, str(ROOT / "benchmarks" / "sb3.py"), env_id, "0", json.dumps(options)]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def ratios(ours: Result, theirs: Result) -> list[str]:
+    return [f"{ours[x]:.0f} / {theirs[x]:.0f} = {ours[x] / theirs[x]:.2f}" for x in CLOCKS]
+
+
+def returns(python: str) -> None:
+    rows = []
+    for env_id, steps in STEPS.items():
+        scores = [x["policy_return"] for x in run_all(our_job(env_id, seed) for seed in range(5))]
+        by_seed = ", ".join(f"{score:.1f}" for score in scores)
+        rows.append([env_id, f"{steps:,}", f"{median(scores):.1f}", by_seed])
+    print_table(["Task", "Steps", "Median", "Seeds 0 to 4"], rows)
+
+
+def side_by_side(python: str, env_id: str) -> Result:
+    with one_core(0) as left, one_core(1) as right:
+        ours, theirs = left.submit(measure, **our_job(env_id, 0)), right.submit(sb3, python, env_id)
+        return {"ours": ours.result(), "theirs": theirs.result()}
+
+
+def race(python: str) -> None:
+    rows = []
+    for env_id in STEPS:
+        result = kept("race", our_job(env_id, 0), lambda x=env_id: side_by_side(python, x))
+        ours, theirs = result["ours"], result["theirs"]
+        scores = (theirs[key] for key in ("policy_return", "last_policy_return"))
+        rows.append([env_id, *ratios(ours, theirs), " / ".join(f"{score:.1f}" for score in scores)])
+    print_table(
+        ["Task", "Wall time, s: ours / SB3", "CPU time, s", "SB3's return, best / last"], rows
+    )
+
+
+def our_loop(settings: Settings) -> Result:
+    env = make_env(settings.env_id)
+    net = new_network(env, settings, mx.cpu())
+    wall, cpu = time.monotonic(), time.process_time()
+    list(dqn.learn(net, env, settings))
+    mx.nd.waitall()
+    return {"seconds": time.monotonic() - wall, "cpu_seconds": time.process_time() - cpu}
+
+
+def step(python: str) -> None:
+    rows = []
+    for shape in SHAPES:
+        settings = Settings("CartPole-v1", warmup_steps=0, **shape)
+        same: dict[str, Any] = {
+            "steps": settings.steps,
+            "hidden_units": settings.hidden_units,
+            "batch_size": settings.batch_size,
+            "train_freq": settings.update_every * settings.updates_per_round,
+            "gradient_steps": settings.updates_per_round,
+            "target_update_interval": settings.target_every,
+            "learning_starts": 0,
+            "exploration_initial_eps": 0.05,
+        }
+        with one_core(0) as core:
+            rounds = [
+                (
+                    core.submit(our_loop, settings).result(),
+                    core.submit(sb3, python, settings.env_id, same).result(),
+                )
+                for _ in range(3)
+            ]
+        ours, theirs = (
+            {clock: 1e6 * median(x[clock] for x in side) / settings.steps for clock in CLOCKS}
+            for side in zip(*rounds)
+        )
+        label = f"2 × {settings.hidden_units} units, an update every {settings.update_every}"
+        rows.append([label, *ratios(ours, theirs)])
+    print_table(["Shape", "Wall time, µs: ours / SB3", "CPU time, µs"], rows)
 
 
 if __name__ == "__main__":
-    print(
-        "| Task (random play) | Agent | Mean return, by seed | Longest run, s |\n|---|---|---|--:|"
-    )
-    with new_pool() as pool:
-        jobs = [
-            (
-                env_id,
-                agent,
-                [pool.submit(run, env_id, EPISODES, agent=agent, seed=s) for s in range(seeds)],
-            )
-            for env_id, agents, seeds in TASKS
-            for agent in agents
-        ]
-        baselines = {env_id: random_return(env_id) for env_id, _, _ in TASKS}
-        for env_id, agent, futures in jobs:
-            results = [future.result() for future in futures]
-            returns = ", ".join(f"{x.policy_return:.1f}".removesuffix(".0") for x in results)
-            task, seconds = f"{env_id} ({baselines[env_id]:.1f})", max(x.seconds for x in results)
-            print(f"| {task} | {agent} | {returns} | {seconds:.0f} |", flush=True)
+    parts = {part.__name__: part for part in (returns, race, step)}
+    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(parts):
+        sys.exit(__doc__)
+    for name in sys.argv[2:] or parts:
+        parts[name](sys.argv[1])

@@ -1,0 +1,83 @@
+"""Training runs for the learning benchmarks.
+
+Each finished run is kept in runs/benchmarks, so a benchmark can be stopped and continued.
+Delete that folder when the agents change.
+"""
+
+from __future__ import annotations
+
+import csv
+import json
+import os
+import tempfile
+import time
+from collections.abc import Iterable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any, Callable
+
+import gymnasium as gym
+import numpy as np
+
+from gluon_noisy.agents import evaluate, train
+
+ROOT = Path(__file__).parent.parent
+Job = dict[str, Any]  # the arguments of `train`, and `episodes` to score the exported policy
+Result = dict[str, Any]
+
+
+class PaidAtTheGoal(gym.Wrapper):
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        observation, _, terminated, truncated, info = self.env.step(action)
+        return observation, float(terminated), terminated, truncated, info
+
+
+for _name in ("Acrobot-v1", "MountainCar-v0"):
+    gym.register(
+        f"Sparse{_name}",
+        lambda name=_name: PaidAtTheGoal(gym.make(name).unwrapped),
+        max_episode_steps=200,
+    )
+
+
+def kept(name: str, job: Job, compute: Callable[[], Result]) -> Result:
+    label = ",".join(f"{key}={value}" for key, value in sorted(job.items())).replace("/", "-")
+    file = ROOT / "runs" / "benchmarks" / name / f"{label}.json"
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft = file.with_suffix(".tmp")
+        draft.write_text(json.dumps(compute()))
+        draft.replace(file)
+    return json.loads(file.read_text())
+
+
+def measure(episodes: int = 0, **options: Any) -> Result:
+    """The columns of progress.csv, the times of `train`, and the exported policy's return."""
+    with tempfile.TemporaryDirectory() as folder:
+        wall, cpu = time.monotonic(), sum(os.times()[:4])
+        train(out=folder, progress=False, **options)
+        wall, cpu = time.monotonic() - wall, sum(os.times()[:4]) - cpu
+        with open(f"{folder}/progress.csv") as file:
+            rows = list(csv.DictReader(file))
+        result: Result = {key: [float(row[key] or "nan") for row in rows] for key in rows[0]}
+        if episodes:
+            result["policy_return"] = np.mean(evaluate(folder, episodes)["off"])
+    return {**result, "seconds": wall, "cpu_seconds": cpu}
+
+
+def run(job: Job) -> Result:
+    return kept("learning", job, lambda: measure(**job))
+
+
+def run_all(jobs: Iterable[Job]) -> list[Result]:
+    """Run two at a time. These runs are not timed, so they take MXNet's cheapest engine."""
+    os.environ.update(OMP_NUM_THREADS="1", MXNET_ENGINE_TYPE="NaiveEngine")
+    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
+        return list(pool.map(run, jobs))
+
+
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    for row in [header, ["---"] + ["--:"] * (len(header) - 1), *rows]:
+        print(f"| {' | '.join(row)} |")
+    print()
