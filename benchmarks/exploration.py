@@ -47,7 +47,7 @@ OTHERS = {"paper": {"exploration": "paper"}, "repeated ε-greedy": {**CLASSIC, *
 SHORT = {"steps": 15_000, "evaluation_episodes": 5}
 STUDIES = {
     "control": Study(TASKS[:6], TWINS, 10, SHORT),
-    "others": Study(TASKS[:6], {**TWINS, **OTHERS}, 10, SHORT),
+    "others": Study(TASKS[:6], {**TWINS, **OTHERS}, 5, SHORT),
     "minatar": Study(
         [f"MinAtar/{game}-v1" for game in ("Breakout", "Freeway", "SpaceInvaders")],
         TWINS,
@@ -57,14 +57,13 @@ STUDIES = {
     "a3c": Study(
         TASKS[:3],
         {"noisy": NOISY, "entropy bonus": CLASSIC},
-        5,
+        3,
         {"agent": "a3c", "steps": 30_000, "evaluation_episodes": 5},
     ),
     "chains": Study(
         TASKS[6:], TWINS, 5, {"steps": 8000, "evaluate_every": 800, "evaluation_episodes": 1}
     ),
 }
-COLOURS = {"noisy": "C0", "ε-greedy": "C1", "entropy bonus": "C1", "paper": "C7"}
 
 
 def margin(samples: np.ndarray) -> np.ndarray:
@@ -89,9 +88,9 @@ def draw(name: str, study: Study, steps: list[float], panels: dict, label: str) 
     figure = Figure(figsize=(max(3.4 * columns, 6.4), 1.2 + 2.4 * rows), layout="constrained")
     for axes, (title, values) in zip(np.ravel(figure.subplots(rows, columns)), panels.items()):
         for method, mean, half in zip(study.methods, values.mean(0), margin(values)):
-            x, colour = np.divide(steps, 1000), COLOURS.get(method, "C2")
-            axes.plot(x, mean, colour, label=method)
-            axes.fill_between(x, mean - half, mean + half, color=colour, alpha=0.15, linewidth=0)
+            x = np.divide(steps, 1000)
+            axes.plot(x, mean, label=method)
+            axes.fill_between(x, mean - half, mean + half, alpha=0.15, linewidth=0)
         axes.set(title=title, xlabel="thousand steps")
     figure.supylabel(label, fontsize="medium")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
@@ -123,10 +122,9 @@ def report_scores(name: str, study: Study, results: list[Result]) -> None:
     overall = curves.mean((0, 3)).T
     for method, scores in zip(others[1:], overall[2:]):
         print(f"{first} − {method}: {difference(overall[0], scores)}\n")
-    steps = np.linspace(0, study.options["steps"], curves.shape[3] + 1)[1:]
-    if name in ("control", "a3c"):
-        draw(name, study, steps, panels, "score, noise off")
     if name == "control":
+        steps = results[0]["step"]
+        draw(name, study, steps, panels, "score, noise off")
         title = f"DQN on six control tasks: mean of {study.seeds} seeds, 95% interval"
         draw("control-mean", study, steps, {title: curves.mean(0)}, "score, noise off")
 
@@ -148,8 +146,6 @@ def report_games(name: str, study: Study, results: list[Result]) -> None:
         for task, training, greedy in zip(study.tasks, late, evaluations[last_quarter].mean((1, 3)))
     ]
     print_table(["Game", *study.methods, "Ratio", "Without exploring"], rows)
-    panels = dict(zip(map(short, study.tasks), returns))
-    draw(name, study, results[0]["step"], panels, "training return")
 
 
 if __name__ == "__main__":
