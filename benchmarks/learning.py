@@ -22,6 +22,7 @@ from gluon_noisy.agents import dqn
 from gluon_noisy.agents.environments import make_env
 from gluon_noisy.agents.networks import new_network
 from gluon_noisy.agents.settings import Settings
+from gluon_noisy.agents.state import RunState
 
 # Within RL Zoo's budgets, which are in sb3.py.
 STEPS = {
@@ -92,7 +93,7 @@ def our_loop(settings: Settings) -> Result:
     env = make_env(settings.env_id)
     net = new_network(env, settings, mx.cpu())
     wall, cpu = time.monotonic(), time.process_time()
-    list(dqn.learn(net, env, settings))
+    list(dqn.learn(net, env, settings, RunState()))
     mx.nd.waitall()
     return {"seconds": time.monotonic() - wall, "cpu_seconds": time.process_time() - cpu}
 

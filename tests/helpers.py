@@ -1,5 +1,6 @@
 """Networks for the tests, and the mathematics stated in NumPy alone."""
 
+import csv
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -12,12 +13,31 @@ from mxnet.gluon import nn
 from gluon_noisy import Noisy, hold_noise, no_noise
 
 ROOT = Path(__file__).parent.parent
+FORMAT_1 = ROOT / "tests" / "data" / "run-format-1"
 EXECUTIONS = {
     "imperative": {"active": False},
     "hybridized": {},
     "static": {"static_alloc": True, "static_shape": True},
 }
 FACTOR_VARIANCE = np.sqrt(2 / np.pi)
+# Settings with which the agents solve the toy environments in a second or two.
+QUICK = {
+    "steps": 600,
+    "warmup_steps": 50,
+    "evaluate_every": 300,
+    "hidden_units": 16,
+    "batch_size": 32,
+    "discount": 0.5,
+    "learning_rate": 0.01,
+    "evaluation_episodes": 3,
+    "workers": 1,  # so that A3C repeats
+    "progress": False,
+}
+
+
+def read_progress(folder):
+    with open(folder / "progress.csv") as file:
+        return list(csv.DictReader(file))
 
 
 def execute(net, execution):

@@ -37,6 +37,9 @@ def test_shell_blocks(page, tmp_path):
     """Installs are left to scripts/install-matrix, and training is cut short."""
     (tmp_path / ".venv").symlink_to(Path(sys.executable).parent.parent)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
+    for block in code_blocks(page, "python"):
+        if module := re.match(r"# (\w+\.py)\n", block):
+            (tmp_path / module[1]).write_text(block)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

@@ -2,11 +2,12 @@
 
 try:
     from .evaluation import evaluate
-    from .training import train
+    from .policy import load_policy
+    from .training import resume, train
 except ModuleNotFoundError as error:
     raise ImportError(
         f"the agents need the agents extra ({error.name} is missing): "
         "run `pip install '.[agents]'` in the gluon_noisy folder"
     ) from error
 
-__all__ = ["evaluate", "train"]
+__all__ = ["evaluate", "load_policy", "resume", "train"]

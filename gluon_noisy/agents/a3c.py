@@ -9,7 +9,8 @@ import signal
 import time
 import traceback
 from collections.abc import Generator
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -18,18 +19,25 @@ import numpy as np
 from mxnet.gluon import HybridBlock
 
 from .. import hold_noise
-from .environments import Step, make_env, play
+from .environments import NotFinite, Step, open_envs, play
 from .networks import Network, to_device, trainable
 from .rewards import RewardScale
 from .settings import Settings
+from .state import RunState
 
 _MAX_GRADIENT_NORM = 0.5
 
 
-def learn(net: Network, env: Any, settings: Settings) -> Generator[tuple[int, list[float]]]:
+def learn(
+    net: Network, env: Any, settings: Settings, state: RunState
+) -> Generator[tuple[int, list[float]]]:
     """Train `net`. Yield the steps taken so far, and the returns of episodes that just ended."""
     shared = SharedModel(net, settings.learning_rate)
     reward_scale = RewardScale(settings)
+    state.keep("largest return", reward_scale.largest_sum)
+    state.keep("adam", shared.updates, shared.mean, shared.square)
+    steps = state.steps_before
+    remaining = replace(settings, steps=settings.steps - steps)
     # Forked workers inherit the memory, and any environments that the caller registered.
     processes = multiprocessing.get_context("fork")
     workers: dict[Connection, Any] = {}
@@ -37,12 +45,11 @@ def learn(net: Network, env: Any, settings: Settings) -> Generator[tuple[int, li
     try:
         for index in range(settings.workers):
             receiver, sender = processes.Pipe(duplex=False)
-            arguments = (net, shared, reward_scale, settings, index, sender, [*workers, receiver])
+            arguments = (net, shared, reward_scale, remaining, index, sender, [*workers, receiver])
             worker = processes.Process(target=_work, args=arguments, daemon=True)
             worker.start()
             workers[receiver] = worker
             sender.close()
-        steps = 0
         while steps < settings.steps:
             time.sleep(0.05)
             working = any(worker.is_alive() for worker in workers.values())
@@ -64,8 +71,8 @@ def _receive(receiver: Connection, worker: Any) -> list[tuple[int, float | None]
     try:
         while receiver.poll():
             report = receiver.recv()
-            if isinstance(report, str):
-                raise RuntimeError(f"an A3C worker failed:\n{report}")
+            if isinstance(report, Exception):
+                raise report
             reports.append(report)
     except EOFError:
         worker.join()
@@ -83,17 +90,21 @@ def _work(
     sender: Connection,
     receivers: list[Connection],
 ) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides when to stop
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.SIG_IGN)  # the parent decides when to stop
     for receiver in receivers:
         receiver.close()  # so that sending fails, and ends this worker, if the parent is killed
     try:
-        with closing(make_env(settings.env_id)) as env:
+        with ExitStack() as stack:
+            (env,) = open_envs(stack, settings, 1)
             for report in _rollouts(net, shared, reward_scale, env, settings, index):
                 sender.send(report)
     except BrokenPipeError:
         raise SystemExit(1) from None
+    except NotFinite as error:
+        sender.send(error)
     except BaseException:
-        sender.send(traceback.format_exc())
+        sender.send(RuntimeError(f"an A3C worker failed:\n{traceback.format_exc()}"))
 
 
 def _rollouts(

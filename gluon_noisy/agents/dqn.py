@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator
 from contextlib import AbstractContextManager, nullcontext
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import mxnet as mx
@@ -19,24 +19,32 @@ from .networks import STATIC, Network, copy_weights, to_device, trainable
 from .replay import Batch, Replay
 from .rewards import RewardScale
 from .settings import Settings
+from .state import RunState
 
 
-def learn(net: Network, env: Any, settings: Settings) -> Generator[tuple[int, list[float]]]:
+def learn(
+    net: Network, env: Any, settings: Settings, state: RunState
+) -> Generator[tuple[int, list[float]]]:
     """Train `net`. Yield the steps taken so far, and the returns of episodes that just ended."""
     rng = np.random.default_rng(settings.seed)
     actor = (NoisyActor if settings.noisy else EpsilonGreedyActor)(net, env, settings, rng)
     learner = Learner(net, settings)
-    replay = Replay(settings.replay_size, settings.return_steps, settings.discount)
+    replay = Replay(
+        min(settings.replay_size, settings.steps), settings.return_steps, settings.discount
+    )
     reward_scale = RewardScale(settings)
+    state.keep("largest return", reward_scale.largest_sum)
+    state.keep("adam", learner.adam.updates, *chain(*learner.adam.moments.values()))
+    actor.steps = start = state.steps_before  # a resumed run fills the replay buffer again
     round_every = settings.update_every * settings.updates_per_round
 
     with hold_noise(net) if settings.noisy else nullcontext():  # the actor says when to resample
-        experience = islice(play(env, actor.act, settings.seed, settings), settings.steps)
-        for steps, step in enumerate(experience, start=1):
+        experience = islice(play(env, actor.act, settings.seed, settings), settings.steps - start)
+        for steps, step in enumerate(experience, start + 1):
             actor.observe(step)
             reward_scale.observe(step)
             replay.add(step)
-            if steps >= settings.warmup_steps and steps % round_every == 0 and replay:
+            if steps - start >= settings.warmup_steps and steps % round_every == 0 and replay:
                 batches = [
                     replay.sample(settings.batch_size, reward_scale.value, rng)
                     for _ in range(settings.updates_per_round)
@@ -56,7 +64,8 @@ class Learner:
         self.loss = Loss(net)
         self.targets.hybridize(**STATIC)
         self.loss.hybridize(**STATIC)
-        self.trainer = Trainer(trainable(net), FusedAdam(), kvstore=None)
+        self.adam = FusedAdam([p.data() for p in trainable(net)])
+        self.trainer = Trainer(trainable(net), self.adam, kvstore=None)
 
     def learn(self, batches: list[Batch], progress: float) -> None:
         """Take one gradient step on each batch. `progress` is the share of the run that is over."""

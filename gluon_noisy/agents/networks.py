@@ -11,7 +11,8 @@ import numpy as np
 from mxnet.gluon import HybridBlock, nn
 
 from .. import Noisy
-from .environments import is_image, play
+from .coding import Coding
+from .environments import play
 from .settings import Settings
 
 STATIC = {"static_alloc": True, "static_shape": True}
@@ -26,7 +27,7 @@ class Network(HybridBlock):
         self.dueling = settings.agent == "dueling"
 
         # On classic control, all three agents learn far more reliably with tanh than with ReLU.
-        hidden = ["relu"] if is_image(env.observation_space) else ["tanh", "tanh"]
+        hidden = ["relu"] if env.coding.image else ["tanh", "tanh"]
 
         def head(outputs: int) -> nn.HybridSequential:
             widths = [self.torso.features, *[settings.hidden_units] * len(hidden), outputs]
@@ -36,7 +37,7 @@ class Network(HybridBlock):
             return layers
 
         with self.name_scope():
-            self.torso = Torso(env.observation_space)
+            self.torso = Torso(env.coding)
             self.scores = head(int(env.action_space.n))
             if settings.agent != "dqn":
                 self.value = head(1)
@@ -61,17 +62,18 @@ class Network(HybridBlock):
 class Torso(HybridBlock):
     """Standardises observations, and runs convolutions over images."""
 
-    def __init__(self, space: Any) -> None:
+    def __init__(self, coding: Coding) -> None:
         super().__init__()
-        self.channels_last = is_image(space) and space.shape[0] >= space.shape[2]
+        space, image = coding.array_space, coding.image
+        self.channels_last = bool(image and image.channels_last)
         self.features = math.prod(space.shape)
-        spread = np.maximum(space.high, 1) if is_image(space) else np.ones(space.shape)
+        spread = np.maximum(space.high, 1) if image else np.ones(space.shape)
         with self.name_scope():
             self.centre = self.params.get_constant("centre", np.zeros((1, *space.shape)))
             self.scale = self.params.get_constant("scale", 1 / spread[None])
             self.convolutions = nn.HybridSequential()
-            if is_image(space):
-                self._add_convolutions(*np.roll(space.shape, self.channels_last).tolist())
+            if image:
+                self._add_convolutions(image.channels, *image.sides)
 
     def _add_convolutions(self, channels: int, *sides: int) -> None:
         atari, minatar = [(32, 8, 4), (64, 4, 2), (64, 3, 1)], [(16, 3, 1)]
@@ -86,7 +88,7 @@ class Torso(HybridBlock):
         """Give each feature mean 0 and deviation 1 under random play, unless it lies in [0, 1]."""
         space = env.observation_space
         wide = (space.low < 0) | (space.high > 1)
-        if is_image(space) or not wide.any():
+        if env.coding.image or not wide.any():
             return
         env.action_space.seed(settings.seed)
         steps = play(env, lambda _: env.action_space.sample(), settings.seed, settings)

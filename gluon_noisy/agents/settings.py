@@ -1,11 +1,12 @@
-"""Everything that decides a run."""
+"""Everything that decides a run. A setting is declared here alone, for Python and the command."""
 
 from __future__ import annotations
 
+import ast
 import math
 import re
-from dataclasses import dataclass, fields
-from numbers import Integral, Real
+from dataclasses import Field, dataclass, field, fields
+from numbers import Real
 from typing import Any
 
 import mxnet as mx
@@ -13,69 +14,106 @@ import mxnet as mx
 from .. import try_gpu
 
 
+def _setting(default: Any, meaning: str, **allowed: Any) -> Any:
+    """`allowed` is `choices`, or the `low` and `high` limits of a number."""
+    return field(default=default, metadata={"meaning": meaning, **allowed})
+
+
 @dataclass(frozen=True)
 class Settings:
     env_id: str
-    agent: str = "dqn"
-    exploration: str = "noisy"
-    steps: int = 30_000
-    seed: int = 0
-    device: str = "cpu"
+    env_options: dict[str, Any] = field(default_factory=dict)  # for `gym.make`
+    agent: str = _setting("dqn", "the algorithm", choices=("dqn", "dueling", "a3c"))
+    exploration: str = _setting(
+        "noisy",
+        "our use of noise, the paper's, or the classic twin with none",
+        choices=("noisy", "paper", "classic"),
+    )
+    steps: int = _setting(30_000, "environment steps in all")
+    seed: int = _setting(0, "fixes the run, except for a3c", low=0, high=2**31 - 1)
+    device: str = _setting("cpu", "cpu or gpu:N")
 
-    hidden_units: int = 64
-    sigma_init: float | None = None
-    learning_rate: float = 2e-3
-    discount: float = 0.99
-    clip_rewards: bool = False
-    reward_scale: float | None = None  # None scales the largest return so far to `largest_value`
-    largest_value: float = 10
+    hidden_units: int = _setting(64, "the width of each hidden layer")
+    sigma_init: float | None = _setting(None, "the first size of the noise; unset, the layer's own")
+    learning_rate: float = _setting(2e-3, "Adam's step size")
+    discount: float = _setting(0.99, "the weight of a reward that comes one step later", high=1)
+    clip_rewards: bool = _setting(False, "learn from rewards clipped to [-1, 1]")
+    reward_scale: float | None = _setting(None, "a factor for rewards; unset, see largest_value")
+    largest_value: float = _setting(10, "rewards are scaled to give the largest return this size")
+    image_channels: str = _setting(
+        "auto",
+        "which end of an image's shape counts its channels; auto looks for two equal sides, "
+        "and else takes the smaller end",
+        choices=("auto", "first", "last", "smaller"),
+    )
 
-    evaluate_every: int = 1500
-    evaluation_episodes: int = 10
-    evaluation_step_limit: int = 10_000  # for environments with no time limit of their own
+    evaluate_every: int = _setting(1500, "steps between evaluations, which also save the run")
+    evaluation_episodes: int = _setting(10, "episodes in each evaluation")
+    evaluation_envs: int = _setting(
+        20,
+        "the most copies of the environment to open for evaluation; with 0, it is done on the "
+        "training instance, between episodes",
+        low=0,
+    )
+    evaluation_step_limit: int = _setting(
+        10_000, "where to cut an evaluation episode, if the environment has no time limit"
+    )
 
-    # DQN and Dueling
-    noise_per: str | None = None  # None is "span" for exploration="noisy", else "action"
-    shortest_span: int = 4
-    double_q: bool | None = None  # None is True, except for dqn with exploration="paper"
-    learning_rate_decay: float = 1.0  # the share of the rate that is gone by the last step
-    batch_size: int = 128
-    replay_size: int = 100_000
-    return_steps: int = 5
-    warmup_steps: int = 1000
-    update_every: int = 4
-    updates_per_round: int = 8  # updates are saved up, and made this many at a time
-    target_every: int = 128
-    final_epsilon: float = 0.05
-    epsilon_decay_share: float = 0.2
-    repeat_random_actions: bool = False  # ε-greedy keeps a random action for a span
+    noise_per: str | None = _setting(
+        None,
+        "dqn and dueling: how long to act under one draw; unset, a random span, or one action "
+        "with exploration paper",
+        choices=("span", "action", "episode"),
+    )
+    shortest_span: int = _setting(4, "dqn and dueling: the fewest steps in a random span")
+    double_q: bool | None = _setting(
+        None, "dqn and dueling: double Q-learning; unset, on except for dqn with exploration paper"
+    )
+    learning_rate_decay: float = _setting(
+        1.0, "dqn and dueling: the share of the rate that is gone by the last step", high=1
+    )
+    batch_size: int = _setting(128, "dqn and dueling: transitions in each update")
+    replay_size: int = _setting(100_000, "dqn and dueling: transitions kept for replay")
+    return_steps: int = _setting(5, "dqn and dueling: rewards summed in each target")
+    warmup_steps: int = _setting(1000, "dqn and dueling: steps before the first update", low=0)
+    update_every: int = _setting(4, "dqn and dueling: steps for each update")
+    updates_per_round: int = _setting(8, "dqn and dueling: updates that are made together")
+    target_every: int = _setting(128, "dqn and dueling: steps between target network copies")
+    final_epsilon: float = _setting(0.05, "classic dqn and dueling: where ε ends", high=1)
+    epsilon_decay_share: float = _setting(
+        0.2, "classic dqn and dueling: the share of the run over which ε falls", high=1
+    )
+    repeat_random_actions: bool = _setting(
+        False, "classic dqn and dueling: keep a random action for a random span"
+    )
 
-    # A3C
-    workers: int = 4
-    rollout_steps: int = 16
-    entropy_bonus: float = 0.01
+    workers: int = _setting(4, "a3c: worker processes")
+    rollout_steps: int = _setting(16, "a3c: steps for each update")
+    entropy_bonus: float = _setting(0.01, "classic a3c: the weight of the policy's entropy")
 
     def __post_init__(self) -> None:
+        if not isinstance(self.env_id, str):
+            raise ValueError(
+                f"env_id must be a Gymnasium id, got {self.env_id!r}. {HOW_TO_REGISTER}"
+            )
+        _check_env_options(self.env_options)
+        for option in options():
+            object.__setattr__(self, option.name, _checked(option, getattr(self, option.name)))
         if self.noise_per is None:
             spans = self.exploration == "noisy" and self.agent != "a3c"
             object.__setattr__(self, "noise_per", "span" if spans else "action")
         if self.double_q is None:
             plain = self.agent == "dqn" and self.exploration == "paper"
             object.__setattr__(self, "double_q", not plain)
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.name in _CHOICES and value not in _CHOICES[field.name]:
-                raise ValueError(f"{field.name} must be one of {_CHOICES[field.name]}: {value!r}")
-            optional_number = field.type == "float | None" and value is not None
-            if field.type in ("int", "float") or optional_number:
-                object.__setattr__(
-                    self, field.name, _number(field.name, value, field.type == "int")
-                )
         if self.noise_per != "action" and (self.agent == "a3c" or not self.noisy):
             raise ValueError(f"noise_per={self.noise_per!r} is for dqn and dueling with noise")
         if self.repeat_random_actions and (self.agent == "a3c" or self.noisy):
             raise ValueError(
                 "repeat_random_actions is for dqn and dueling with exploration='classic'"
+            )
+        if self.agent == "a3c" and not self.evaluation_envs:
+            raise ValueError(
+                "evaluation_envs=0 is for dqn and dueling: each a3c worker opens an environment"
             )
         if not re.fullmatch(r"cpu|gpu(:\d+)?", str(self.device)):
             raise ValueError(f"device must be cpu or gpu:N, got {self.device!r}")
@@ -95,32 +133,61 @@ class Settings:
         return ctx
 
 
-_CHOICES = {
-    "agent": ("dqn", "dueling", "a3c"),
-    "exploration": ("noisy", "paper", "classic"),
-    "noise_per": ("span", "action", "episode"),
-    "double_q": (False, True),
-    "repeat_random_actions": (False, True),
-    "clip_rewards": (False, True),
-}
-_UPPER_LIMITS = {
-    "seed": 2**31 - 1,
-    "discount": 1,
-    "final_epsilon": 1,
-    "epsilon_decay_share": 1,
-    "learning_rate_decay": 1,
-}
+HOW_TO_REGISTER = (
+    "Give your own environment an id with gymnasium.register('Name-v0', entry_point=YourEnv); "
+    "if mymodule.py does that, the command takes mymodule:Name-v0, or --import mymodule"
+)
 
 
-def _number(name: str, value: Any, integer: bool) -> float:
-    low = 1 if integer and name not in ("seed", "warmup_steps") else 0
-    high = _UPPER_LIMITS.get(name, math.inf)
-    number: Any = value if isinstance(value, Integral if integer else Real) else math.nan
-    if not (low <= number <= high and math.isfinite(number)):
+def options() -> list[Field]:
+    """The settings that are a single value with a default."""
+    return [x for x in fields(Settings) if x.metadata]
+
+
+def kind_of(option: Field) -> str:
+    """One of "int", "float", "bool" and "str"."""
+    return str(option.type).removesuffix(" | None")
+
+
+def _checked(option: Field, value: Any) -> Any:
+    kind = kind_of(option)
+    if value is None and option.default is None:
+        return None
+    if kind in ("int", "float"):
+        limits = (
+            option.metadata.get("low", int(kind == "int")),
+            option.metadata.get("high", math.inf),
+        )
+        return check_number(option.name, value, kind == "int", *limits)
+    value = value.lower() if isinstance(value, str) else value
+    choices = (False, True) if kind == "bool" else option.metadata.get("choices", [value])
+    if value not in choices:
+        raise ValueError(f"{option.name} must be one of {choices}: {value!r}")
+    return bool(value) if kind == "bool" else value
+
+
+def check_number(name: str, value: Any, whole: bool, low: float, high: float = math.inf) -> Any:
+    number: Any = value if isinstance(value, Real) else math.nan
+    if not (low <= number <= high and math.isfinite(number)) or (whole and number % 1):
         limits = f"from {low} to {high}" if high < math.inf else f"of {low} or more"
-        kind = "an integer" if integer else "a number"
+        kind = "an integer" if whole else "a number"
         raise ValueError(f"{name} must be {kind} {limits}, got {value!r}")
-    return int(number) if integer else float(number)
+    return int(number) if whole else float(number)
+
+
+def _check_env_options(env_options: Any) -> None:
+    """They are stored as Python literals, which keeps a tuple a tuple and runs no code."""
+    if not isinstance(env_options, dict) or not all(isinstance(key, str) for key in env_options):
+        raise ValueError(f"env_options must be a dict of keyword arguments, got {env_options!r}")
+    for key, value in env_options.items():
+        try:
+            ast.literal_eval(repr(value))
+        except (ValueError, SyntaxError):
+            raise ValueError(
+                f"env_options[{key!r}] cannot be stored with the run: {value!r} is not made of "
+                "finite numbers, text, True, False, None, tuples, lists and dicts. Put it in the "
+                "kwargs of gymnasium.register instead"
+            ) from None
 
 
 A3C_DEFAULTS = {"steps": 60_000, "learning_rate": 1e-3, "evaluate_every": 3000}
@@ -143,3 +210,11 @@ ATARI_DEFAULTS = {
     "evaluation_episodes": 3,
     "evaluation_step_limit": 5000,
 }
+
+
+def defaults_for(agent: str, is_image: bool, is_atari: bool) -> dict[str, Any]:
+    return {
+        **(A3C_DEFAULTS if agent == "a3c" else {}),
+        **(IMAGE_DEFAULTS if is_image else {}),
+        **(ATARI_DEFAULTS if is_atari else {}),
+    }

@@ -1,4 +1,4 @@
-"""The run loop that all agents share."""
+"""Starting and resuming a run, and the loop that all agents share."""
 
 from __future__ import annotations
 
@@ -6,23 +6,22 @@ import math
 import os
 import signal
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import mxnet as mx
 import numpy as np
 from tqdm import tqdm
 
-from .. import clone, sigma_bar, to_dense
 from . import a3c, dqn
-from .environments import is_atari, is_image, make_env
-from .evaluation import greedy_returns, open_envs
-from .folder import Row, RunFolder
+from .environments import NotFinite, is_atari, open_envs
+from .folder import RunFolder
+from .log import Diverged, Log
+from .memory import check_fits
 from .networks import Network, new_network
-from .settings import A3C_DEFAULTS, ATARI_DEFAULTS, IMAGE_DEFAULTS, Settings
+from .settings import Settings, defaults_for
 
 
 def train(
@@ -30,119 +29,159 @@ def train(
 ) -> float:
     """Train an agent, write the run to the folder `out`, and return its best evaluation return.
 
-    `options` are the fields of `Settings`: `agent`, `exploration`, `steps`, `seed`, `device` and
-    the hyperparameters. An interrupt or an error is raised after what was learned is saved.
+    That is the best of many noisy scores, so it flatters the policy: `evaluate` does not.
+    `options` are the fields of `Settings`, such as `agent`, `steps` and `env_options`. An
+    interrupt or an error is raised after what was learned is saved.
     """
     unknown = options.keys() - {field.name for field in fields(Settings)}
     if unknown:
         raise ValueError(f"train has no option {', '.join(sorted(unknown))}")
-    ctx = Settings(env_id, **options).context()
+    given, folder = Settings(env_id, **options), RunFolder(out)
+    given.context()
+    folder.check_is_new()
     with ExitStack() as stack:
-        env = stack.enter_context(closing(make_env(env_id)))
-        settings = Settings(env_id, **{**_defaults(env, options.get("agent")), **options})
-        mx.random.seed(settings.seed)
-        net = new_network(env, settings, ctx)
-        net.torso.calibrate(env, settings)
-        envs = open_envs(stack, env_id, min(settings.evaluation_episodes, 20))
-        interrupted = stack.enter_context(_deferred_interrupt())
-        log = _Log(RunFolder(out), net, envs, settings)
-        stack.callback(log.finish)
-
-        learn = a3c.learn if settings.agent == "a3c" else dqn.learn
-        reports = stack.enter_context(closing(learn(net, env, settings)))
-        bar = stack.enter_context(tqdm(total=settings.steps, unit="step", disable=not progress))
-        for steps, returns in reports:
-            due = steps // settings.evaluate_every > log.steps // settings.evaluate_every
-            bar.update(steps - log.steps)
-            log.steps = steps
-            log.returns += returns
-            if interrupted.is_set():
-                raise KeyboardInterrupt
-            if due or steps == settings.steps:
-                log.evaluate()
-                bar.set_postfix(best_return=log.best_return)
-    return log.best_return
+        (env,) = open_envs(stack, given, 1)
+        defaults = defaults_for(given.agent, bool(env.coding.image), is_atari(env))
+        settings = Settings(env_id, **{**defaults, **options})
+        net, envs = _prepare(stack, env, settings, calibrate=True)
+        stack.enter_context(folder.locked())
+        folder.check_is_new()  # another run may have come and gone meanwhile
+        return _run(Log(folder, net, envs, settings), env, progress)
 
 
-@contextmanager
-def _deferred_interrupt() -> Iterator[threading.Event]:
-    """Turn the first Ctrl-C into a flag: raised at once, it can be lost in an array's finaliser."""
-    interrupted = threading.Event()
-    if threading.current_thread() is not threading.main_thread():  # only that one gets signals
-        yield interrupted
-        return
+def resume(
+    folder: str | os.PathLike[str], steps: int | None = None, *, progress: bool = True
+) -> float:
+    """Continue a run to its planned total of steps, or to `steps`. It returns what `train` does."""
+    run = RunFolder(folder)
+    run.settings_to_run()  # or the lock would be left in a folder that holds no run
+    with run.locked(), ExitStack() as stack:
+        settings = run.settings_to_run()
+        settings = settings if steps is None else replace(settings, steps=steps)
+        (env,) = open_envs(stack, settings, 1)
+        run.check_spaces(env.coding)
+        has_weights = run.has("state.npz") or run.has("checkpoint.params")
+        log = Log(run, *_prepare(stack, env, settings, calibrate=not has_weights), settings)
+        if settings.steps < log.steps:
+            raise ValueError(f"steps is the new total, and {folder} has already taken {log.steps}")
+        return _run(log, env, progress)
 
-    def defer(*_: Any) -> None:
-        interrupted.set()
-        signal.signal(signal.SIGINT, previous)
 
-    previous = signal.signal(signal.SIGINT, defer)
+def _prepare(
+    stack: ExitStack, env: Any, settings: Settings, calibrate: bool
+) -> tuple[Network, list[Any]]:
+    """The network, and the environments to evaluate it on. Nothing is written yet."""
     try:
-        yield interrupted
-    finally:
-        signal.signal(signal.SIGINT, previous)
+        check_fits(_memory_needs(env, settings))
+    except ValueError as error:
+        raise ValueError(f"this run {error}") from None
+    mx.random.seed(settings.seed)
+    net = new_network(env, settings, settings.context())
+    if calibrate:
+        with _naming_the_step("in the random play before training"):
+            net.torso.calibrate(env, settings)
+    copies = min(settings.evaluation_envs, settings.evaluation_episodes)
+    return net, open_envs(stack, settings, copies) or [env]
 
 
-def _defaults(env: Any, agent: str | None) -> dict[str, Any]:
+def _memory_needs(env: Any, settings: Settings) -> dict[str, int]:
+    """An estimate in bytes, from shapes alone."""
+    shapes = [p.shape for p in Network(env, settings).collect_params().values()]
+    features = math.prod(env.observation_space.shape)
+    stored = features * (1 if env.coding.image else 4)
+    # Gradients, Adam's moments, the target and the best network, and their saved copies.
+    network = 12 * 4 * sum(map(math.prod, shapes))
+    activations = 8 * 4 * (features + sum(shape[0] for shape in shapes if len(shape) == 2))
+    if settings.agent == "a3c":
+        each = network + settings.rollout_steps * activations
+        return {"the networks (workers, hidden_units)": (1 + settings.workers) * each}
+    a_round = settings.updates_per_round * 2 * (stored + 4 * features + 12)
     return {
-        **(A3C_DEFAULTS if agent == "a3c" else {}),
-        **(IMAGE_DEFAULTS if is_image(env.observation_space) else {}),
-        **(ATARI_DEFAULTS if is_atari(env) else {}),
+        "the network (hidden_units)": network,
+        "replay (replay_size)": min(settings.replay_size, settings.steps) * (2 * stored + 24),
+        "batches (batch_size, updates_per_round)": settings.batch_size * (activations + a_round),
     }
 
 
-class _Log:
-    """Evaluates the network, remembers its best version, and keeps the folder up to date."""
+def _run(log: Log, env: Any, progress: bool) -> float:
+    with _deferred_stop() as stops:
+        log.folder.save_settings(log.settings, env.coding)
+        try:
+            _learn(log, env, progress, stops)
+        except Diverged:
+            raise
+        except BaseException:
+            log.finish()
+            raise
+        log.finish()
+    return log.best_return
 
-    def __init__(
-        self, folder: RunFolder, net: Network, envs: list[Any], settings: Settings
-    ) -> None:
-        folder.create(settings)
-        self.folder, self.net, self.envs, self.settings = folder, net, envs, settings
-        self.rng = np.random.default_rng([settings.seed, 0, 2])
-        self.started = time.monotonic()
-        self.steps = 0
-        self.returns: list[float] = []
-        self.rows: list[Row] = []
-        self.best, self.best_return = net, -math.inf
 
-    def evaluate(self) -> None:
-        settings, ctx = self.settings, self.settings.context()
-        seeds = self.rng.integers(2**31, size=settings.evaluation_episodes)
-        policy = to_dense(self.net).policy()
-        score = float(np.mean(greedy_returns(policy, self.envs, seeds, settings, ctx)))
-        self._add_row(score)
-        if score >= self.best_return:
-            self.best, self.best_return = clone(self.net), score
-            self._save_policy()
-        self._save_latest()
+def _learn(log: Log, env: Any, progress: bool, stops: list[int]) -> None:
+    settings, every = log.settings, log.settings.evaluate_every
+    if log.steps:  # new numbers, or a resumed run would replay its first episodes
+        seed = int(np.random.default_rng([settings.seed, log.steps]).integers(2**31))
+        settings = replace(settings, seed=seed)
+        mx.random.seed(seed)
+    learn = a3c.learn if settings.agent == "a3c" else dqn.learn
+    is_due = False
+    with (
+        tqdm(total=settings.steps, initial=log.steps, unit="step", disable=not progress) as bar,
+        closing(learn(log.net, env, settings, log.state)) as reports,
+    ):
+        while log.steps < settings.steps and not stops:
+            with _naming_the_step(f"after {log.steps} steps of training"):
+                steps, returns = next(reports)
+            must_save = steps // every > log.steps // every
+            bar.update(steps - log.steps)
+            log.steps = steps
+            log.returns += returns
+            is_due |= must_save
+            # The training instance is free only between episodes.
+            if is_due and not stops and (settings.evaluation_envs or returns):
+                _evaluate(log)
+                bar.set_postfix(best_return=log.best_return)
+                is_due, must_save = False, True
+            if must_save:
+                log.save()
+    if not stops and not log.is_evaluated:
+        _evaluate(log)
 
-    def finish(self) -> None:
-        """Write every file again, since an interrupt may have come between any two of them."""
-        if not self.rows or self.rows[-1]["step"] < self.steps:
-            self._add_row(math.nan)
-        self._save_latest()
-        self._save_policy()
-        settings = self.settings
-        title = f"{settings.env_id}: {settings.agent}, {settings.exploration}"
-        self.folder.save_curves(self.rows, title)
 
-    def _add_row(self, evaluation_return: float) -> None:
-        returns = self.returns or [math.nan]
-        row = {
-            "step": self.steps,
-            "seconds": round(time.monotonic() - self.started, 1),
-            "episodes": len(self.returns),
-            "training_return": float(np.mean(returns)),
-            "max_training_return": max(returns),
-            "evaluation_return": evaluation_return,
-        }
-        self.rows.append(row | {f"sigma_bar:{k}": v for k, v in sigma_bar(self.net).items()})
-        self.returns = []
+def _evaluate(log: Log) -> None:
+    with _naming_the_step(f"in the evaluation after {log.steps} steps of training"):
+        log.evaluate()
 
-    def _save_latest(self) -> None:
-        self.folder.save_network(self.net, "checkpoint.params")
-        self.folder.save_progress(self.rows)
 
-    def _save_policy(self) -> None:
-        self.folder.save_policy(self.best, self.envs[0].observation_space.shape)
+@contextmanager
+def _naming_the_step(when: str) -> Iterator[None]:
+    try:
+        yield
+    except NotFinite as error:
+        raise NotFinite(f"{error}, {when}") from None
+
+
+@contextmanager
+def _deferred_stop() -> Iterator[list[int]]:
+    """Hold back the first Ctrl-C or SIGTERM until the block ends, and list it meanwhile.
+
+    Raised at once, an exception could be lost in an array's finaliser.
+    """
+    stops: list[int] = []
+    if threading.current_thread() is not threading.main_thread():  # only that one gets signals
+        yield stops
+        return
+
+    def defer(number: int, _: Any) -> None:
+        stops.append(number)
+        signal.signal(signal.SIGINT, before[signal.SIGINT])  # a second Ctrl-C does not wait
+
+    before = {number: signal.signal(number, defer) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield stops
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    if stops:
+        signal.raise_signal(stops[0])
+        raise KeyboardInterrupt  # its handler let the program go on, but the run is unfinished

@@ -5,6 +5,7 @@ import signal
 
 import gymnasium as gym
 import numpy as np
+import pytest
 from gymnasium import spaces
 
 
@@ -32,6 +33,62 @@ class Toy(gym.Env):
             os._exit(0)
         reward = float(np.array_equal(action, self.best))
         return self.observation_space.sample(), reward, self.terminal, False, {}
+
+
+class Faulty(Toy):
+    """Gives `value` as its reward or in its observation, at its step number `at`."""
+
+    def __init__(self, where, value, at):
+        super().__init__(spaces.Box(0, 1, (2,), np.float64))
+        self.where, self.value, self.at = where, float(value), at
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        if self.steps == self.at and self.where == "reward":
+            reward = self.value
+        elif self.steps == self.at:
+            observation[1] = self.value
+        return observation, reward, *rest
+
+
+class Single(Toy):
+    """A simulator of which one instance may be open. It notes the length of each episode."""
+
+    is_open, lengths = False, None
+
+    def __init__(self):
+        assert not Single.is_open
+        Single.is_open = True
+        super().__init__()
+
+    def reset(self, **options):
+        Single.lengths.append(0)
+        return super().reset(**options)
+
+    def step(self, action):
+        Single.lengths[-1] += 1
+        return super().step(action)
+
+    def close(self):
+        Single.is_open = False
+
+
+@pytest.fixture
+def episode_lengths():
+    Single.lengths = []
+    return Single.lengths
+
+
+@pytest.fixture
+def register():
+    """Registers a Toy under a new id, for one test."""
+
+    def register(entry_point=Toy, **options):
+        gym.register("toy/Own-v0", entry_point, max_episode_steps=4, kwargs=options)
+        return "toy/Own-v0"
+
+    yield register
+    gym.registry.pop("toy/Own-v0", None)
 
 
 class Guess(gym.Env):
@@ -72,3 +129,5 @@ TOYS = {
 for name, options in TOYS.items():
     gym.register(f"toy/{name}-v0", Toy, max_episode_steps=4, kwargs=options)
 gym.register("toy/Endless-v0", Toy)
+gym.register("toy/Faulty-v0", Faulty, max_episode_steps=4, disable_env_checker=True)
+gym.register("toy/Single-v0", Single, max_episode_steps=7)

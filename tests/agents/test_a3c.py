@@ -11,6 +11,7 @@ from gluon_noisy.agents.environments import Step, make_env
 from gluon_noisy.agents.networks import new_network, trainable
 from gluon_noisy.agents.rewards import RewardScale
 from gluon_noisy.agents.settings import Settings
+from gluon_noisy.agents.state import RunState
 
 from helpers import assert_all_close, assert_close, batch, differ, values
 
@@ -91,7 +92,7 @@ def test_every_worker_updates_the_shared_weights():
     net = new_network(env, settings, mx.cpu())
     before = net.value[2].bias.data().asscalar()
     net.value[2].bias.data()[:] = before - 100  # far too low, so every update raises it
-    reports = list(a3c.learn(net, env, settings))
+    reports = list(a3c.learn(net, env, settings, RunState()))
     assert reports[-1][0] == 64
     assert sum(len(returns) for _, returns in reports) == 16
     # Adam moves it by about the learning rate, and one worker makes just 4 of the 16 updates.

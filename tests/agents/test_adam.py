@@ -9,9 +9,12 @@ from helpers import assert_all_close, batch, randomise, sequential, values
 
 def test_it_takes_the_steps_of_gluons_adam():
     results = []
-    for optimiser in (FusedAdam(), "adam"):
+    for is_fused in (True, False):
         # More parameters than one call of the operator takes.
         net = randomise(sequential(*(nn.Dense(3, in_units=3) for _ in range(30))))
+        optimiser = (
+            FusedAdam([p.data() for p in net.collect_params().values()]) if is_fused else "adam"
+        )
         before, trainer = values(net), Trainer(net.collect_params(), optimiser)
         for rate, size in [(0.1, 1), (0.03, 8), (0.01, 2)]:
             with mx.autograd.record():

@@ -8,6 +8,7 @@ from gluon_noisy.agents.environments import make_env
 from gluon_noisy.agents.networks import new_network, trainable
 from gluon_noisy.agents.replay import Batch
 from gluon_noisy.agents.settings import Settings
+from gluon_noisy.agents.state import RunState
 
 from helpers import assert_all_close, assert_close, batch, differ, values
 
@@ -95,7 +96,7 @@ def test_the_loop_keeps_its_update_rate_and_learns_sigma(monkeypatch):
         learn(self, batches, progress)
 
     monkeypatch.setattr(dqn.Learner, "learn", counted)
-    assert [steps for steps, _ in dqn.learn(net, env, settings)] == list(range(1, 61))
+    assert [steps for steps, _ in dqn.learn(net, env, settings, RunState())] == list(range(1, 61))
     assert rounds == [(3, 0.5), (3, 0.75), (3, 1)]
     assert all(value != before[layer] for layer, value in sigma_bar(net).items())
 
@@ -112,5 +113,5 @@ def test_a_time_limit_is_not_a_terminal_state(env_id, expected):
         reward_scale=1,
         **options,
     )
-    list(dqn.learn(net, env, settings))
+    list(dqn.learn(net, env, settings, RunState()))
     assert_close(net(mx.nd.ones((1, 1)))[0], np.array(expected), 0.02)
