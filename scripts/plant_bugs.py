@@ -51,7 +51,7 @@ BUGS = {
     ],
     "streams": [
         ("every thread has the same stream", STREAMS, "*_forks, next(_tickets))", "*_forks)"),
-        ("threads share a static graph", CACHE, "current_thread() is not self._owner", "False"),
+        ("threads share a static graph", CACHE, "current_thread() is self._owner and", ""),
     ],
     "convert": [
         ("copies share storage", "_gluon/copying", "[array.copy() for", "[array.detach() for"),
