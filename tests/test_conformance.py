@@ -6,6 +6,7 @@ cannot be known beforehand, so there σ is 0, and test_noise.py checks the law.
 
 import copy
 import itertools
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
@@ -348,6 +349,29 @@ def test_threads_share_a_network_at_different_batch_sizes(case, execution):
         serve(case.rows)
         list(pool.map(serve, sizes))
         serve(case.rows)
+
+
+def test_no_thread_joins_the_first_run_of_a_graph(execution, monkeypatch):
+    """MXNet infers its shapes then without a lock: a second thread can crash the process."""
+    run, has_run, intruders = mx.nd.CachedOp.__call__, {}, []
+
+    def slow_first_run(graph, *args, **options):
+        if graph not in has_run:
+            has_run[graph] = False
+            time.sleep(0.05)
+        elif not has_run[graph]:
+            intruders.append(graph)
+        result = run(graph, *args, **options)
+        has_run[graph] = True
+        return result
+
+    monkeypatch.setattr(mx.nd.CachedOp, "__call__", slow_first_run)
+    net, x = execute(sequential(layer("factorised")), execution), batch(3, 4)
+    net(x)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(net, [x] * 4))
+    assert len(has_run) > 1
+    assert not intruders
 
 
 LOOPS = {

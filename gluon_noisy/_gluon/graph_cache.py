@@ -114,19 +114,15 @@ class GraphCache:
 
     def _call_cached_op(self, *args: Any) -> Any:
         own_stream()
-        block, x = self._block, args[0]
-        is_one_array = len(args) == 1 and isinstance(x, NDArray)
-        inputs = ("", x.shape) if is_one_array else _describe(args)
+        is_one_array = len(args) == 1 and isinstance(args[0], NDArray)
+        inputs = ("", args[0].shape) if is_one_array else _describe(args)
         recording = is_recording()
         with LOCK:
             graph = self._remembered.get(self._call(inputs, recording))
             if graph is None or (recording and graph.gradients_moved()):
-                graph = self._find(args, inputs, recording)
-        state = graph.state
-        if not is_one_array or state._out_format != 0 or block._callback:
-            return type(block)._call_cached_op(SimpleNamespace(**vars(block) | vars(state)), *args)
-        # Skipping Gluon's regrouping pays for finding the graph.
-        return state._cached_op(*[x if own else p.data() for own, p in state._cached_op_args])
+                # Still locked: a thread that joins MXNet's first run of a graph can crash it.
+                return self._run(self._find(args, inputs, recording).state, args, is_one_array)
+        return self._run(graph.state, args, is_one_array)
 
     def _clear_cached_op(self) -> None:
         with LOCK:
@@ -153,7 +149,14 @@ class GraphCache:
                 self._compile(example, self._start_trace(example), allow_static=False)
             return type(self._block).export(self._block, *args, **kwargs)
 
-    # Finding a graph
+    # Finding a graph, and running it
+
+    def _run(self, state: SimpleNamespace, args: Sequence[Any], is_one_array: bool) -> Any:
+        block, x = self._block, args[0]
+        if not is_one_array or state._out_format != 0 or block._callback:
+            return type(block)._call_cached_op(SimpleNamespace(**vars(block) | vars(state)), *args)
+        # Skipping Gluon's regrouping pays for finding the graph.
+        return state._cached_op(*[x if own else p.data() for own, p in state._cached_op_args])
 
     def _call(self, inputs: _Inputs, recording: bool) -> tuple[Any, ...]:
         """All that the plans of a call depend on."""
