@@ -20,7 +20,7 @@ BUGS = {
         ("shared input and output factors", LAWS, "(spec.in_units, None)", "(0, spec.units)"),
     ],
     "control": [
-        ("recordings share held arrays", MODES, "x.detach() for x in draw", "x for x in draw"),
+        ("recordings share held arrays", MODES, "draw[index].detach()", "draw[index]"),
         ("a stale graph", CACHE, "(mode.kind, mode.rows,", "(None, mode.rows,"),
         ("leaving a block forgets the outer mode", MODES, ".pop(owner, None)", ".clear()"),
         ("a mask picks the other rows", "control", "flatnonzero(mask)", "flatnonzero(mask == 0)"),

@@ -114,15 +114,15 @@ class GraphCache:
 
     def _call_cached_op(self, *args: Any) -> Any:
         own_stream()
-        is_one_array = len(args) == 1 and isinstance(args[0], NDArray)
-        inputs = ("", args[0].shape) if is_one_array else _describe(args)
+        are_arrays = all(isinstance(x, NDArray) for x in args)
+        inputs = (len(args), *[x.shape for x in args]) if are_arrays else _describe(args)
         recording = is_recording()
         with LOCK:
             graph = self._remembered.get(self._call(inputs, recording))
             if graph is None or (recording and graph.gradients_moved()):
                 # Still locked: a thread that joins MXNet's first run of a graph can crash it.
-                return self._run(self._find(args, inputs, recording).state, args, is_one_array)
-        return self._run(graph.state, args, is_one_array)
+                return self._run(self._find(args, inputs, recording).state, args, are_arrays)
+        return self._run(graph.state, args, are_arrays)
 
     def _clear_cached_op(self) -> None:
         with LOCK:
@@ -151,12 +151,12 @@ class GraphCache:
 
     # Finding a graph, and running it
 
-    def _run(self, state: SimpleNamespace, args: Sequence[Any], is_one_array: bool) -> Any:
-        block, x = self._block, args[0]
-        if not is_one_array or state._out_format != 0 or block._callback:
+    def _run(self, state: SimpleNamespace, args: Sequence[Any], are_arrays: bool) -> Any:
+        block = self._block
+        if not are_arrays or state._out_format != 0 or block._callback:
             return type(block)._call_cached_op(SimpleNamespace(**vars(block) | vars(state)), *args)
         # Skipping Gluon's regrouping pays for finding the graph.
-        return state._cached_op(*[x if own else p.data() for own, p in state._cached_op_args])
+        return state._cached_op(*[args[x] if own else x.data() for own, x in state._cached_op_args])
 
     def _call(self, inputs: _Inputs, recording: bool) -> tuple[Any, ...]:
         """All that the plans of a call depend on."""

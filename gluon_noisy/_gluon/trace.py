@@ -38,7 +38,7 @@ class HeldInput(Parameter):
 
     def data(self, ctx: mx.Context | None = None) -> mx.nd.NDArray:
         layer = self.layer
-        return layer._modes.held.draw(ctx or mx.current_context(), layer.weight.dtype)[self.part]
+        return layer._modes.held.part(self.part, ctx or mx.current_context(), layer.weight.dtype)
 
     def _reduce(self) -> mx.nd.NDArray:
         value = self.data(mx.cpu())

@@ -29,13 +29,16 @@ class Mode:
         self._copies: dict[tuple[mx.Context, Any], Draw] = {}
 
     def draw(self, ctx: mx.Context, dtype: Any) -> Draw:
+        return tuple(self.part(index, ctx, dtype) for index in range(len(self._draw)))
+
+    def part(self, index: int, ctx: mx.Context, dtype: Any) -> mx.nd.NDArray:
         draw = self._copies.get((ctx, dtype))
         if draw is None:
             with mx.autograd.pause():
                 draw = tuple(x.as_in_context(ctx).astype(dtype, copy=False) for x in self._draw)
             self._copies[ctx, dtype] = draw
         # Two recordings that share a constant break each other's backward.
-        return tuple(x.detach() for x in draw) if mx.autograd.is_recording() else draw
+        return draw[index].detach() if mx.autograd.is_recording() else draw[index]
 
 
 FRESH = Mode("fresh")
