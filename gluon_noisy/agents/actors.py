@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import mxnet as mx
 import numpy as np
 
 from .. import resample_noise
 from .environments import Step
-from .networks import Network, to_device
+from .networks import Network
 from .settings import Settings
 
 
@@ -23,6 +24,9 @@ class Actor:
         self.ctx, self.actions = settings.context(), int(env.action_space.n)
         self.steps = 0
         self.span_left = 0.0
+        # Two views of one memory: a new MXNet array for each step costs half a forward pass.
+        self.observations = np.zeros((1, *env.observation_space.shape), np.float32)
+        self.input = mx.nd.from_numpy(self.observations.view())
 
     def observe(self, step: Step) -> None:
         self.steps += 1
@@ -36,7 +40,8 @@ class Actor:
         return int(self.rng.integers(self.actions))
 
     def greedy_action(self, observation: np.ndarray) -> int:
-        return int(self.net(to_device(observation[None], self.ctx)).asnumpy().argmax())
+        self.observations[0] = observation  # safe, since the last pass was waited for
+        return int(self.net(self.input.as_in_context(self.ctx)).asnumpy().argmax())
 
 
 class NoisyActor(Actor):

@@ -37,6 +37,7 @@ def learn(
     state.keep("adam", learner.adam.updates, *chain(*learner.adam.moments.values()))
     actor.steps = start = state.steps_before  # a resumed run fills the replay buffer again
     round_every = settings.update_every * settings.updates_per_round
+    round_shape = settings.updates_per_round, settings.batch_size
 
     with hold_noise(net) if settings.noisy else nullcontext():  # the actor says when to resample
         experience = islice(play(env, actor.act, settings.seed, settings), settings.steps - start)
@@ -45,10 +46,7 @@ def learn(
             reward_scale.observe(step)
             replay.add(step)
             if steps - start >= settings.warmup_steps and steps % round_every == 0 and replay:
-                batches = [
-                    replay.sample(settings.batch_size, reward_scale.value, rng)
-                    for _ in range(settings.updates_per_round)
-                ]
+                batches = replay.sample(round_shape, reward_scale.value, rng)
                 learner.learn(batches, progress=steps / settings.steps)
             if steps % settings.target_every == 0:
                 copy_weights(net, learner.target)
@@ -67,12 +65,12 @@ class Learner:
         self.adam = FusedAdam([p.data() for p in trainable(net)])
         self.trainer = Trainer(trainable(net), self.adam, kvstore=None)
 
-    def learn(self, batches: list[Batch], progress: float) -> None:
-        """Take one gradient step on each batch. `progress` is the share of the run that is over."""
+    def learn(self, stacked: Batch, progress: float) -> None:
+        """Take a gradient step on each batch of a stack. `progress` is the run's finished share."""
         settings, ctx = self.settings, self.settings.context()
         decay = settings.learning_rate_decay * progress
         self.trainer.set_learning_rate(settings.learning_rate * (1 - decay))
-        batches = [Batch(*(to_device(x, ctx) for x in batch)) for batch in batches]
+        batches = [Batch(*fields) for fields in zip(*(to_device(x, ctx) for x in stacked))]
 
         with self._target_noise():
             targets = [self.targets(x.next_observations, x.rewards, x.discounts) for x in batches]

@@ -47,8 +47,10 @@ class Replay:
                 step.next_observation,
             )
 
-    def sample(self, size: int, reward_scale: float, rng: np.random.Generator) -> Batch:
-        slots = rng.integers(len(self), size=size)
+    def sample(
+        self, shape: tuple[int, ...], reward_scale: float, rng: np.random.Generator
+    ) -> Batch:
+        slots = rng.integers(len(self), size=shape)
         batch = Batch(*(column.take(slots, axis=0) for column in self.columns))
         return batch._replace(rewards=batch.rewards * reward_scale)
 

@@ -43,6 +43,15 @@ def _known_spans(monkeypatch):
     monkeypatch.setattr(actors.Actor, "random_span", lambda self: 3)
 
 
+def test_the_greedy_action_follows_each_observation():
+    actor, _ = new_actor("CartPole-v1", exploration="classic")
+    actor.net.scores[2].bias.data()[:] = 0
+    observations = np.random.default_rng(0).normal(size=(20, 4)) * 5
+    expected = actor.net(mx.nd.array(observations)).asnumpy().argmax(1).tolist()
+    assert set(expected) == {0, 1}
+    assert [actor.greedy_action(x) for x in observations] == expected
+
+
 def test_spans_have_a_heavy_tail():
     actor, _ = new_actor("toy/Endless-v0")
     spans = np.array([actor.random_span() for _ in range(20_000)])

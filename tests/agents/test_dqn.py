@@ -21,6 +21,10 @@ BATCH = Batch(
 )
 
 
+def stack(*batches):
+    return Batch(*map(np.stack, zip(*batches)))
+
+
 def network(env_id="CartPole-v1", **options):
     settings, env = Settings(env_id, hidden_units=16, batch_size=16, **options), make_env(env_id)
     return new_network(env, settings, mx.cpu()), env, settings
@@ -49,7 +53,7 @@ def test_targets_follow_the_bellman_equation_of_the_means(options, double_q):
     net.scores[2].bias.data()[:], learner.target.scores[2].bias.data()[:] = [0, 9], [9, 0]
     q = to_dense(learner.target)(mx.nd.array(BATCH.next_observations)).asnumpy()
     targets = outputs(learner.targets)
-    learner.learn([BATCH], progress=0)
+    learner.learn(stack(BATCH), progress=0)
     assert_close(targets[0], BATCH.rewards + BATCH.discounts * q[:, int(double_q)])
 
 
@@ -62,7 +66,7 @@ def test_each_schedule_draws_where_it_says(exploration):
     with hold_noise(net):
         acting = net(batch(1, 4))
         for _ in range(2):
-            learner.learn([equal_rows] * 2, progress=0)
+            learner.learn(stack(equal_rows, equal_rows), progress=0)
         assert not differ(acting, net(batch(1, 4)))
     assert differ(targets[0], targets[1]) == paper
     assert differ(losses[0][0], losses[0][1]) != paper  # between rows
@@ -77,12 +81,22 @@ def test_updates_are_adam_on_the_squared_error_at_a_falling_rate():
     targets = x.rewards + x.discounts * twin(x.next_observations).max(axis=1)
     trainer = mx.gluon.Trainer(trainable(twin), "adam")
     for progress, rate in [(0, 0.01), (0.5, 0.005), (0.9, 0.001)]:
-        learner.learn([BATCH], progress)
+        learner.learn(stack(BATCH), progress)
         with mx.autograd.record():
             loss = (twin(x.observations).pick(x.actions) - targets).square().mean()
         loss.backward()
         trainer.set_learning_rate(rate)
         trainer.step(1)
+    assert_all_close(values(net), values(twin))
+
+
+def test_a_round_takes_its_batches_in_turn():
+    net, _, settings = network(exploration="classic", double_q=False)
+    twin, other = clone(net), Batch(*(x[::-1] for x in BATCH))._replace(rewards=-BATCH.rewards)
+    dqn.Learner(net, settings).learn(stack(BATCH, other), progress=0)
+    one_by_one = dqn.Learner(twin, settings)
+    for each in (BATCH, other):
+        one_by_one.learn(stack(each), progress=0)
     assert_all_close(values(net), values(twin))
 
 
@@ -92,12 +106,12 @@ def test_the_loop_keeps_its_update_rate_and_learns_sigma(monkeypatch):
     before, rounds, learn = sigma_bar(net), [], dqn.Learner.learn
 
     def counted(self, batches, progress):
-        rounds.append((len(batches), progress))
+        rounds.append((batches.actions.shape, progress))
         learn(self, batches, progress)
 
     monkeypatch.setattr(dqn.Learner, "learn", counted)
     assert [steps for steps, _ in dqn.learn(net, env, settings, RunState())] == list(range(1, 61))
-    assert rounds == [(3, 0.5), (3, 0.75), (3, 1)]
+    assert rounds == [((3, 16), share) for share in (0.5, 0.75, 1)]
     assert all(value != before[layer] for layer, value in sigma_bar(net).items())
 
 

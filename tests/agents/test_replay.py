@@ -12,7 +12,7 @@ def episode(rewards, terminated):
 
 
 def transitions(replay, reward_scale=1):
-    x = replay.sample(200, reward_scale, np.random.default_rng(0))
+    x = replay.sample((200,), reward_scale, np.random.default_rng(0))
     assert x.observations.dtype == x.next_observations.dtype == np.uint8
     ends = x.observations[:, 0], x.next_observations[:, 0]
     return set(zip(*ends, x.actions, x.rewards, x.discounts))
