@@ -1,6 +1,6 @@
 """The default DQN beside Stable-Baselines3's. Prints Markdown tables.
 
-Usage: learning.py PEERS_PYTHON [returns] [race] [step]. Run nothing else during the last two.
+Usage: learning.py PEERS_PYTHON [race] [step]. Run nothing else meanwhile.
 """
 
 from __future__ import annotations
@@ -12,11 +12,11 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from multiprocessing.queues import SimpleQueue
 from statistics import median
-from typing import Any
 
 import mxnet as mx
-from trials import ROOT, Job, Result, kept, measure, print_table, run_all
+from trials import ROOT, Job, Result, kept, measure, print_table
 
 from gluon_noisy.agents import dqn
 from gluon_noisy.agents.environments import make_env
@@ -31,26 +31,29 @@ STEPS = {
     "MountainCar-v0": 60_000,
     "LunarLander-v3": 100_000,
 }
+SEEDS = range(5)
 # Our default shape, and RL Zoo's for Acrobot and LunarLander.
 SHAPES = [
-    {"steps": 4000, "hidden_units": 64, "update_every": 4},
-    {"steps": 800, "hidden_units": 256, "update_every": 1},
+    {"steps": 6400, "hidden_units": 64, "update_every": 4},
+    {"steps": 640, "hidden_units": 256, "update_every": 1},
 ]
-CLOCKS = ("seconds", "cpu_seconds")
+CORES = sorted(os.sched_getaffinity(0))[:2]
 
 
-def our_job(env_id: str, seed: int) -> Job:
-    steps = STEPS[env_id]
-    options = {"steps": steps, "evaluate_every": steps // 20, "episodes": 100}
-    return {"env_id": env_id, "seed": seed, **options}
-
-
-def one_core(index: int) -> ProcessPoolExecutor:
-    """A process with a core to itself, and with MXNet's default engine."""
-    os.environ.pop("MXNET_ENGINE_TYPE", None)
+def workers(*cores: list[int]) -> ProcessPoolExecutor:
+    """A process for each list of cores, with one compute thread."""
     os.environ["OMP_NUM_THREADS"] = "1"
-    core = sorted(os.sched_getaffinity(0))[index]
-    return ProcessPoolExecutor(1, get_context("spawn"), os.sched_setaffinity, (0, {core}))
+    context = get_context("spawn")
+    free = context.SimpleQueue()
+    for share in cores:
+        free.put(share)
+    return ProcessPoolExecutor(len(cores), context, take_cores, (free,))
+
+
+def take_cores(free: SimpleQueue) -> None:
+    share = free.get()
+    for thread in os.listdir("/proc/self/task"):  # importing MXNet has started some
+        os.sched_setaffinity(int(thread), share)
 
 
 def sb3(python: str, env_id: str, options: Job | None = None) -> Result:
@@ -58,79 +61,91 @@ def sb3(python: str, env_id: str, options: Job | None = None) -> Result:
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
-def ratios(ours: Result, theirs: Result) -> list[str]:
-    return [f"{ours[x]:.0f} / {theirs[x]:.0f} = {ours[x] / theirs[x]:.2f}" for x in CLOCKS]
+def their_run(python: str, env_id: str) -> Result:
+    return kept("sb3", {"env_id": env_id}, lambda: sb3(python, env_id))
 
 
-def returns(python: str) -> None:
-    rows = []
-    for env_id, steps in STEPS.items():
-        scores = [x["policy_return"] for x in run_all(our_job(env_id, seed) for seed in range(5))]
-        by_seed = ", ".join(f"{score:.1f}" for score in scores)
-        rows.append([env_id, f"{steps:,}", f"{median(scores):.1f}", by_seed])
-    print_table(["Task", "Steps", "Median", "Seeds 0 to 4"], rows)
+def our_run(env_id: str, seed: int) -> Result:
+    steps = STEPS[env_id]
+    job = {"env_id": env_id, "seed": seed, "steps": steps, "evaluate_every": steps // 20}
+    return kept("race", job, lambda: measure(episodes=100, **job))
 
 
-def side_by_side(python: str, env_id: str) -> Result:
-    with one_core(0) as left, one_core(1) as right:
-        ours, theirs = left.submit(measure, **our_job(env_id, 0)), right.submit(sb3, python, env_id)
-        return {"ours": ours.result(), "theirs": theirs.result()}
+def ratio(ours: float, theirs: float) -> str:
+    return f"{ours:.0f} / {theirs:.0f} = {ours / theirs:.2f}"
 
 
 def race(python: str) -> None:
+    """Whole runs, two at a time, each on a core of its own."""
+    with workers(CORES[:1], CORES[1:]) as pool:
+        runs = {
+            env_id: [
+                pool.submit(their_run, python, env_id),
+                *(pool.submit(our_run, env_id, seed) for seed in SEEDS),
+            ]
+            for env_id in reversed(STEPS)  # the short ones last, so that no core idles for long
+        }
     rows = []
-    for env_id in STEPS:
-        result = kept("race", our_job(env_id, 0), lambda x=env_id: side_by_side(python, x))
-        ours, theirs = result["ours"], result["theirs"]
-        scores = (theirs[key] for key in ("policy_return", "last_policy_return"))
-        rows.append([env_id, *ratios(ours, theirs), " / ".join(f"{score:.1f}" for score in scores)])
-    print_table(
-        ["Task", "Wall time, s: ours / SB3", "CPU time, s", "SB3's return, best / last"], rows
-    )
+    for env_id, steps in STEPS.items():
+        theirs, *ours = (run.result() for run in runs[env_id])
+        scores = [x["policy_return"] for x in ours]
+        rows.append(
+            [
+                env_id,
+                f"{steps:,}",
+                f"{median(scores):.1f} ({', '.join(f'{score:.1f}' for score in scores)})",
+                f"{theirs['policy_return']:.1f}",
+                ratio(median(x["seconds"] for x in ours), theirs["seconds"]),
+            ]
+        )
+    print_table(["Task", "Our steps", "Our return", "SB3's", "Seconds: ours / SB3"], rows)
 
 
 def our_loop(settings: Settings) -> Result:
     env = make_env(settings.env_id)
     net = new_network(env, settings, mx.cpu())
-    wall, cpu = time.monotonic(), time.process_time()
+    start = time.monotonic()
     list(dqn.learn(net, env, settings, RunState()))
     mx.nd.waitall()
-    return {"seconds": time.monotonic() - wall, "cpu_seconds": time.process_time() - cpu}
+    return {"seconds": time.monotonic() - start}
+
+
+def step_times(python: str, settings: Settings, cores: list[int]) -> str:
+    same = {
+        "steps": settings.steps,
+        "hidden_units": settings.hidden_units,
+        "activation": "Tanh",
+        "batch_size": settings.batch_size,
+        "train_freq": settings.update_every * settings.updates_per_round,
+        "gradient_steps": settings.updates_per_round,
+        "target_update_interval": settings.target_every,
+        "learning_starts": 0,
+        "exploration_initial_eps": 0.05,
+    }
+    with workers(cores) as pool:
+        rounds = [
+            (
+                pool.submit(our_loop, settings).result(),
+                pool.submit(sb3, python, settings.env_id, same).result(),
+            )
+            for _ in range(5)
+        ]
+    seconds = (median(x["seconds"] for x in side) for side in zip(*rounds))
+    return ratio(*(1e6 * x / settings.steps for x in seconds))
 
 
 def step(python: str) -> None:
+    """Equal work, in turn. MXNet's engine has a thread of its own, so a second core helps it."""
     rows = []
     for shape in SHAPES:
         settings = Settings("CartPole-v1", warmup_steps=0, **shape)
-        same: dict[str, Any] = {
-            "steps": settings.steps,
-            "hidden_units": settings.hidden_units,
-            "batch_size": settings.batch_size,
-            "train_freq": settings.update_every * settings.updates_per_round,
-            "gradient_steps": settings.updates_per_round,
-            "target_update_interval": settings.target_every,
-            "learning_starts": 0,
-            "exploration_initial_eps": 0.05,
-        }
-        with one_core(0) as core:
-            rounds = [
-                (
-                    core.submit(our_loop, settings).result(),
-                    core.submit(sb3, python, settings.env_id, same).result(),
-                )
-                for _ in range(3)
-            ]
-        ours, theirs = (
-            {clock: 1e6 * median(x[clock] for x in side) / settings.steps for clock in CLOCKS}
-            for side in zip(*rounds)
-        )
         label = f"2 × {settings.hidden_units} units, an update every {settings.update_every}"
-        rows.append([label, *ratios(ours, theirs)])
-    print_table(["Shape", "Wall time, µs: ours / SB3", "CPU time, µs"], rows)
+        rows.append([label, *(step_times(python, settings, x) for x in (CORES, CORES[:1]))])
+    print_table(["Shape", "Two cores, µs: ours / SB3", "One core"], rows)
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (returns, race, step)}
+    parts = {part.__name__: part for part in (race, step)}
     if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(parts):
         sys.exit(__doc__)
     for name in sys.argv[2:] or parts:

@@ -55,19 +55,15 @@ def mean_return(network, env_id, episodes, seed):
 def run(env_id, seed, options):
     options = options or dict(zip(NAMES.split(), ZOO[env_id]))
     steps, units = options.pop("steps"), options.pop("hidden_units", 256)
-    shape = {"net_arch": [units, units]}
+    activation = getattr(torch.nn, options.pop("activation", "ReLU"))
+    shape = {"net_arch": [units, units], "activation_fn": activation}
     model = DQN("MlpPolicy", env_id, policy_kwargs=shape, seed=seed, device="cpu", **options)
     snapshots = Snapshots(steps)
-    wall, cpu = time.monotonic(), time.process_time()
+    start = time.monotonic()
     model.learn(steps, snapshots)
-    wall, cpu = time.monotonic() - wall, time.process_time() - cpu
+    seconds = time.monotonic() - start
     best = max(reversed(snapshots.networks), key=lambda x: mean_return(x, env_id, 10, 1000))
-    return {
-        "seconds": wall,
-        "cpu_seconds": cpu,
-        "policy_return": mean_return(best, env_id, 100, 2000),
-        "last_policy_return": mean_return(model.q_net, env_id, 100, 2000),
-    }
+    return {"seconds": seconds, "policy_return": mean_return(best, env_id, 100, 2000)}
 
 
 if __name__ == "__main__":

@@ -53,17 +53,17 @@ def kept(name: str, job: Job, compute: Callable[[], Result]) -> Result:
 
 
 def measure(episodes: int = 0, **options: Any) -> Result:
-    """The columns of progress.csv, the times of `train`, and the exported policy's return."""
+    """The columns of progress.csv, the time of `train`, and the exported policy's return."""
     with tempfile.TemporaryDirectory() as folder:
-        wall, cpu = time.monotonic(), sum(os.times()[:4])
+        start = time.monotonic()
         train(out=folder, progress=False, **options)
-        wall, cpu = time.monotonic() - wall, sum(os.times()[:4]) - cpu
+        seconds = time.monotonic() - start
         with open(f"{folder}/progress.csv") as file:
             rows = list(csv.DictReader(file))
         result: Result = {key: [float(row[key] or "nan") for row in rows] for key in rows[0]}
         if episodes:
             result["policy_return"] = np.mean(evaluate(folder, episodes)["off"])
-    return {**result, "seconds": wall, "cpu_seconds": cpu}
+    return {**result, "seconds": seconds}
 
 
 def run(job: Job) -> Result:
