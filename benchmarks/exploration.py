@@ -1,6 +1,6 @@
 """Noise against its classic twins. Prints Markdown tables, and draws the manual's curves.
 
-Usage: exploration.py [control] [others] [minatar] [a3c] [chains]
+Usage: exploration.py [control] [minatar] [a3c] [chains]
 """
 
 from __future__ import annotations
@@ -43,11 +43,22 @@ TASKS = list(RANGES)
 NOISY, CLASSIC = {"exploration": "noisy"}, {"exploration": "classic"}
 REPEATED = {"repeat_random_actions": True, "final_epsilon": 0.015, "epsilon_decay_share": 0.05}
 TWINS = {"noisy": NOISY, "ε-greedy": CLASSIC}
-OTHERS = {"paper": {"exploration": "paper"}, "repeated ε-greedy": {**CLASSIC, **REPEATED}}
+RETUNED = {
+    "batch_size": 64,
+    "update_every": 2,
+    "updates_per_round": 16,
+    "return_steps": 3,
+    "target_every": 64,
+}
+OTHERS = {
+    "retuned ε-greedy": {**CLASSIC, **RETUNED},
+    "repeated ε-greedy": {**CLASSIC, **REPEATED},
+    "paper": {"exploration": "paper"},
+}
+FIXED_SCALE = {f"{name}, fixed scale": {**job, "reward_scale": 0.1} for name, job in TWINS.items()}
 SHORT = {"steps": 15_000, "evaluation_episodes": 5}
 STUDIES = {
-    "control": Study(TASKS[:6], TWINS, 10, SHORT),
-    "others": Study(TASKS[:6], {**TWINS, **OTHERS}, 5, SHORT),
+    "control": Study(TASKS[:6], {**TWINS, **OTHERS}, 10, SHORT),
     "minatar": Study(
         [f"MinAtar/{game}-v1" for game in ("Breakout", "Freeway", "SpaceInvaders")],
         TWINS,
@@ -61,7 +72,10 @@ STUDIES = {
         {"agent": "a3c", "steps": 30_000, "evaluation_episodes": 5},
     ),
     "chains": Study(
-        TASKS[6:], TWINS, 5, {"steps": 8000, "evaluate_every": 800, "evaluation_episodes": 1}
+        TASKS[6:],
+        {**TWINS, **FIXED_SCALE},
+        5,
+        {"steps": 8000, "evaluate_every": 800, "evaluation_episodes": 1},
     ),
 }
 
@@ -81,18 +95,18 @@ def short(task: str) -> str:
     return task.rpartition("/")[2].rpartition("-")[0]
 
 
-def draw(name: str, study: Study, steps: list[float], panels: dict, label: str) -> None:
-    """Each panel's values have the axes seed, method and step."""
+def draw(name: str, steps: list[float], panels: dict) -> None:
+    """The twins' curves. Each panel's values have the axes seed, method and step."""
     rows = (len(panels) + 2) // 3
     columns = len(panels) // rows
     figure = Figure(figsize=(max(3.4 * columns, 6.4), 1.2 + 2.4 * rows), layout="constrained")
     for axes, (title, values) in zip(np.ravel(figure.subplots(rows, columns)), panels.items()):
-        for method, mean, half in zip(study.methods, values.mean(0), margin(values)):
+        for method, mean, half in zip(TWINS, values.mean(0), margin(values)):
             x = np.divide(steps, 1000)
             axes.plot(x, mean, label=method)
             axes.fill_between(x, mean - half, mean + half, alpha=0.15, linewidth=0)
         axes.set(title=title, xlabel="thousand steps")
-    figure.supylabel(label, fontsize="medium")
+    figure.supylabel("score, noise off", fontsize="medium")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     (ROOT / "docs" / "pictures").mkdir(exist_ok=True)
     figure.savefig(ROOT / "docs" / "pictures" / f"{name}.png", dpi=100)
@@ -124,9 +138,9 @@ def report_scores(name: str, study: Study, results: list[Result]) -> None:
         print(f"{first} − {method}: {difference(overall[0], scores)}\n")
     if name == "control":
         steps = results[0]["step"]
-        draw(name, study, steps, panels, "score, noise off")
+        draw(name, steps, panels)
         title = f"DQN on six control tasks: mean of {study.seeds} seeds, 95% interval"
-        draw("control-mean", study, steps, {title: curves.mean(0)}, "score, noise off")
+        draw("control-mean", steps, {title: curves.mean(0)})
 
 
 def report_games(name: str, study: Study, results: list[Result]) -> None:
