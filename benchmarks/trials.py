@@ -6,7 +6,6 @@ Delete that folder when the agents change.
 
 from __future__ import annotations
 
-import csv
 import json
 import os
 import tempfile
@@ -21,6 +20,7 @@ import gymnasium as gym
 import numpy as np
 
 from gluon_noisy.agents import evaluate, train
+from gluon_noisy.agents.folder import RunFolder
 
 ROOT = Path(__file__).parent.parent
 Job = dict[str, Any]  # the arguments of `train`, and `episodes` to score the exported policy
@@ -58,11 +58,10 @@ def measure(episodes: int = 0, **options: Any) -> Result:
         start = time.monotonic()
         train(out=folder, progress=False, **options)
         seconds = time.monotonic() - start
-        with open(f"{folder}/progress.csv") as file:
-            rows = list(csv.DictReader(file))
-        result: Result = {key: [float(row[key] or "nan") for row in rows] for key in rows[0]}
+        rows = RunFolder(folder).read_progress()
+        result: Result = {key: [row[key] for row in rows] for key in rows[0]}
         if episodes:
-            result["policy_return"] = np.mean(evaluate(folder, episodes)["off"])
+            result["policy_return"] = np.mean(evaluate(folder, episodes, with_noise=False)["off"])
     return {**result, "seconds": seconds}
 
 
