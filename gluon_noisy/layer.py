@@ -81,7 +81,7 @@ class Noisy(NoisyBlock):
         sigma = mx.init.Constant(_initial_sigma(sigma_init, factorised, in_units))
         uniform = mx.init.Uniform(math.sqrt((1 if factorised else 3) / in_units))
 
-        super().__init__(**kwargs)
+        super().__init__(units, in_units, bool(flatten), **kwargs)
         self._spec = Spec(
             units, in_units, bool(use_bias), bool(flatten), factorised, bool(per_sample)
         )

@@ -189,3 +189,13 @@ def test_a_copy_does_not_inherit_the_held_draw(kind, clone):
 def test_repr():
     net = Noisy(5, "relu", in_units=10, noisy_distribution="factorized", per_sample=True)
     assert repr(net) == "Noisy(10 -> 5, Activation(relu), factorised, per_sample)"
+
+
+def test_it_replaces_a_dense_in_a_model_zoo_network(kind, execution):
+    net, x = mx.gluon.model_zoo.vision.mobilenet0_25(), batch(2, 3, 32, 32)
+    net.output = Noisy(3, in_units=256, noisy_distribution=kind)
+    execute(net, execution).initialize()
+    assert differ(net(x), net(x))
+    weight, _, bias, _ = values(net.output)
+    with no_noise(net):
+        assert_close(net(x), net.features(x).asnumpy() @ weight.T + bias)

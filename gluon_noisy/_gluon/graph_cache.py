@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import mxnet as mx
 from mxnet.autograd import is_recording
-from mxnet.gluon import HybridBlock, Parameter
+from mxnet.gluon import HybridBlock, Parameter, nn
 from mxnet.ndarray import NDArray
 
 from .._noise.choice import choose
@@ -32,8 +32,16 @@ _MAX_REMEMBERED_CALLS = 1024
 _Inputs = tuple[Any, ...]  # the nesting of the arrays, then the shape of each
 
 
-class NoisyBlock(HybridBlock):
-    """The base of `Noisy`: it puts a `GraphCache` on every block that may trace it."""
+class NoisyBlock(nn.Dense):
+    """The base of `Noisy`: it puts a `GraphCache` on every block that may trace it.
+
+    It is a Dense, since Gluon lets only an instance of a child's class replace that child.
+    """
+
+    def __init__(self, units: int, in_units: int, flatten: bool, **kwargs: Any) -> None:
+        # Dense would make the parameters in another order, on which a Trainer's saved state rests.
+        super(nn.Dense, self).__init__(**kwargs)
+        self._units, self._in_units, self._flatten = units, in_units, flatten
 
     def hybridize(self, active: bool = True, *args: Any, **kwargs: Any) -> None:
         super().hybridize(active, *args, **kwargs)
