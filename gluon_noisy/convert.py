@@ -142,7 +142,7 @@ def copy_with(
     """Copy `net`, with each of `layers` replaced by what `convert` makes of it."""
     parameters = {p for block in blocks_by_path(net).values() for p in block.params.values()}
     check_initialised(sorted(parameters, key=lambda p: p.name))
-    mx.nd.waitall()  # a static graph writes BatchNorm's statistics without telling the engine
+    blocks.wait_for_statistics(net)
     copies = {p: duplicate(p) for p in parameters}
     with mx.autograd.pause():
         replacements = {x: convert(x, copies) for x in layers} if convert else {}

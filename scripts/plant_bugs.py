@@ -58,7 +58,12 @@ BUGS = {
         ("tied layers bake one draw", "convert", "owners[source] > 1", "False"),
     ],
     "awkward": [
-        ("a copy is taken before BatchNorm is done", "convert", "mx.nd.waitall()", "pass"),
+        (
+            "a copy is taken before BatchNorm is done",
+            "convert",
+            "blocks.wait_for_statistics(net)",
+            "pass",
+        ),
         ("a copy keeps the original's closures", "_gluon/references", "leads_in(x)]", "False]"),
     ],
     "export": [("ONNX sees the example alone", ONNX, 'yield "random inputs", inputs', "pass")],

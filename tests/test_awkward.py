@@ -320,3 +320,17 @@ def test_batchnorm_statistics_are_current_just_after_training(job, tmp_path):
         copied = getattr(gn, job)(net)[5].running_var.data()
     mx.nd.waitall()
     assert_close(copied, net[5].running_var.data(), 0)
+
+
+def test_saving_and_copying_never_wait_for_other_networks(tmp_path, monkeypatch):
+    net = execute(
+        randomise(sequential(nn.BatchNorm(in_channels=4), gn.Noisy(2, in_units=4))), "static"
+    )
+    net(X)
+    # It may never return while other threads compute.
+    monkeypatch.setattr(mx.base._LIB, "MXNDArrayWaitAll", lambda: pytest.fail("waited for all"))
+    net.save_parameters(prefix := str(tmp_path / "net"))
+    net.load_parameters(prefix)
+    net.export(prefix)
+    for job in (gn.clone, gn.to_dense, lambda net: gn.export(net, prefix, X)):
+        job(net)

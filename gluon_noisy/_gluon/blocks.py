@@ -9,6 +9,8 @@ import mxnet as mx
 from mxnet.gluon import Block, Parameter, SymbolBlock, nn
 from mxnet.gluon.block import _flatten, _regroup
 
+from .._noise.engine import wait_for_readers
+
 
 def walk(block: Block, path: str = "") -> Iterator[tuple[str, Block]]:
     """Yield `block` and its descendants under the paths that ``save_parameters`` uses."""
@@ -57,3 +59,14 @@ def set_parameter(block: Block, attribute: str, parameter: Parameter) -> None:
     del block.params._params[getattr(block, attribute).name]
     block.params._params[parameter.name] = parameter
     block._reg_params[attribute] = vars(block)[attribute] = parameter
+
+
+def wait_for_statistics(net: Block) -> None:
+    """Wait until BatchNorm's statistics are current, but not for other networks' work.
+
+    A static graph tells the engine that it only reads them, so a plain read would not wait for it.
+    """
+    for parameter in {p for _, block in walk(net) for p in block.params.values()}:
+        if parameter.grad_req == "null":
+            for array in parameter._data or ():
+                wait_for_readers(array)

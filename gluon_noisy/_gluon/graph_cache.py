@@ -22,7 +22,7 @@ from .._noise.formulas import Plan
 from .._noise.laws import Draw, Shape, draw_symbols
 from .._noise.modes import LOCK
 from .._noise.streams import own_stream
-from .blocks import flatten, regroup
+from .blocks import flatten, regroup, wait_for_statistics
 from .stack import callers, current_trace
 from .trace import Layer, Shapes, Trace
 
@@ -50,7 +50,8 @@ class NoisyBlock(nn.Dense):
                 GraphCache.of(block)
 
     def _collect_params_with_prefix(self, prefix: str = "") -> dict[str, Parameter]:
-        mx.nd.waitall()  # `save_parameters` is about to read them, BatchNorm's too: see `export`
+        for caller in callers("save_parameters"):
+            wait_for_statistics(caller["self"])
         return super()._collect_params_with_prefix(prefix)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -151,7 +152,7 @@ class GraphCache:
             type(self._block)._infer_attrs(self._block, *args)
 
     def export(self, *args: Any, **kwargs: Any) -> Any:
-        mx.nd.waitall()  # a static graph writes BatchNorm's statistics without telling the engine
+        wait_for_statistics(self._block)
         with LOCK:
             if example := self._example:
                 self._compile(example, self._start_trace(example), allow_static=False)
