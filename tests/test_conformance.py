@@ -213,6 +213,17 @@ def test_changes_to_a_network(case, execution, change, has_run, tmp_path):
         assert_conforms(results(net, noisy, change(net, x, tmp_path)), expected, noise)
 
 
+@pytest.mark.parametrize("storage", ["csr", "row_sparse"])
+def test_sparse_inputs(case, execution, storage):
+    net, x = execute(sequential(case.noisy()), execution), batch(case.rows, 4).relu()
+    outputs = []
+    with case.open(net):
+        for array in (x.tostype(storage), x):
+            mx.random.seed(1)
+            outputs.append(net(array))
+    assert_close(*outputs)
+
+
 def test_a_copy_made_before_the_first_call(case, execution):
     noisy, dense, _ = case.pair()
     net, x = copy.deepcopy(execute(sequential(noisy), execution)), batch(case.rows, 4)

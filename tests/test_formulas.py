@@ -155,3 +155,28 @@ def test_the_variance_stays_in_float32_in_half_precision_and_under_amp():
     """The CPU cannot run float16 products, so this reads the graph."""
     for line in run_python(ROOT_TYPES).stdout.splitlines():
         assert line.split() == ["float16"] + ["float32"] * 3
+
+
+AFTER_A_DENSE = """
+import itertools, numpy as np, gluon_noisy as gn, mxnet as mx
+from mxnet.contrib import amp
+
+amp.init()
+for kind, per_sample in itertools.product(["independent", "factorised"], [False, True]):
+    net = mx.gluon.nn.HybridSequential()
+    net.add(mx.gluon.nn.Dense(4, in_units=4))
+    net.add(gn.Noisy(3, in_units=4, noisy_distribution=kind, per_sample=per_sample))
+    net.initialize()
+    net.hybridize()
+    mx.nd.CachedOp.__call__ = lambda *arrays: None
+    for rows, recording in itertools.product([1, 3, 70], [False, True]):
+        mx.autograd.set_recording(recording)
+        net(mx.nd.ones((rows, 4)))
+        (output,) = net._cached_graph[1].infer_type(data="float32")[1]
+        print(np.dtype(output).kind)
+"""
+
+
+def test_every_formula_takes_the_half_precision_output_of_a_dense_under_amp():
+    """The CPU cannot run these graphs either, but inferring their types shows a misfit."""
+    assert run_python(AFTER_A_DENSE).stdout.split() == ["f"] * 24

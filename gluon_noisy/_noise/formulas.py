@@ -142,7 +142,8 @@ def independent_per_sample(F: Any, plan: Plan, x: Tensor, w: Weights, draw: Draw
         return y.as_nd_ndarray()
 
     mean = _mean(F, plan, x, w)
-    x, sigma = widened(_features_last(F, plan, x)), widened(w.weight_sigma)
+    # Always cast: under AMP, x can be half precision in a float32 layer. It makes sparse x dense.
+    x, sigma = F.cast(_features_last(F, plan, x), wide), widened(w.weight_sigma)
     # Dividing each vector by its mean size keeps its square from overflowing.
     shares = F.ones_like(_constant(F, F.slice_axis(sigma, 0, 0, 1))) / plan.spec.in_units
     size = _constant(F, product(F.abs(_constant(F, x)), shares, 1) + 1)
