@@ -111,24 +111,25 @@ def resample_noise(net: Block, seed: int | None = None, *, rows: Any = None) -> 
         Under ``hold_noise(net, rows=n)``, a mask of length n: only its true rows change.
     """
     _refuse_inside_a_trace("resample_noise")
-    layers = [
-        x for x in dict.fromkeys(noisy_layers(net).values()) if x._modes.current.kind == "held"
-    ]
-    if not layers:
+    with LOCK:
+        layers = noisy_layers(net).values()
+        held = {x: x._modes.current for x in layers if x._modes.current.kind == "held"}
+        owners = [layer._modes.owner() for layer in held]
+    if not held:
         _layers(net, "held")  # it may name a deeper cause
         raise ValueError("resample_noise needs held noise: call it inside `with hold_noise(net):`")
     generator = _generator(seed)
     if rows is None:
-        modes = [_new_draw(layer, layer._modes.current.rows, generator) for layer in layers]
+        modes = [_new_draw(layer, mode.rows, generator) for layer, mode in held.items()]
     else:
-        indices = _masked_indices(rows, layers)
+        indices = _masked_indices(rows, held)
         if not indices.size:
             return
         with mx.autograd.pause():
-            modes = [_new_rows(layer, indices, generator) for layer in layers]
+            modes = [_new_rows(layer, mode, indices, generator) for layer, mode in held.items()]
     with LOCK:
-        for layer, mode in zip(layers, modes):
-            layer._modes.replace_current(mode)
+        for layer, owner, mode in zip(held, owners, modes):
+            layer._modes.replace(owner, mode)
 
 
 def _refuse_inside_a_trace(name: str) -> None:
@@ -174,9 +175,10 @@ def _new_draw(layer: Noisy, rows: int | None, generator: np.random.Generator | N
     return Mode("held", draw, rows)
 
 
-def _new_rows(layer: Noisy, indices: np.ndarray, generator: np.random.Generator | None) -> Mode:
+def _new_rows(
+    layer: Noisy, mode: Mode, indices: np.ndarray, generator: np.random.Generator | None
+) -> Mode:
     dtype, ctx = _placement(layer)
-    mode = layer._modes.current
     where = mx.nd.array(indices, ctx, dtype="int64")
     if generator is None:
         new = draw_arrays(layer._spec, dtype, ctx, len(indices))
@@ -189,10 +191,10 @@ def _new_rows(layer: Noisy, indices: np.ndarray, generator: np.random.Generator 
     return Mode("held", draw, mode.rows)
 
 
-def _masked_indices(rows: Any, layers: list[Noisy]) -> np.ndarray:
+def _masked_indices(rows: Any, held: dict[Noisy, Mode]) -> np.ndarray:
     mask = rows.asnumpy() if isinstance(rows, mx.nd.NDArray) else np.asarray(rows)
-    for layer in layers:
-        held_rows = layer._modes.current.rows
+    for layer, mode in held.items():
+        held_rows = mode.rows
         if held_rows is None:
             raise ValueError(
                 f"rows= needs a draw for each row, but {layer.name} holds one for the whole "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Collection
 from typing import Any, Callable
 
 import mxnet as mx
@@ -13,6 +14,7 @@ from ._checks import check_choice, check_initialised
 from ._gluon import blocks, copying
 from ._imported import check_imported_noise
 from ._noise.formulas import Weights, noisy_weights
+from ._noise.modes import LOCK, Mode
 from .layer import Noisy, blocks_by_path, noisy_layers
 
 _Copies = dict[Parameter, Parameter]
@@ -100,8 +102,10 @@ def dense_copy(net: Block, noise: str, duplicate: _Duplicate) -> Any:
                 "replace: make Noisy a child of that block instead of its base class"
             )
     check_imported_noise(blocks_by_path(net), noise)
+    with LOCK:  # another thread may leave `hold_noise` during the copy
+        modes = {layer: layer._modes.current for layer in layers}
     if noise == "held":
-        _check_held(layers)
+        _check_held(modes.values())
     owners = Counter(p for x in set(blocks_by_path(net).values()) for p in x.params.values())
 
     def convert(noisy: Noisy, copies: _Copies) -> nn.Dense:
@@ -109,9 +113,9 @@ def dense_copy(net: Block, noise: str, duplicate: _Duplicate) -> Any:
         dense = nn.Dense(
             spec.units, use_bias=spec.use_bias, flatten=spec.flatten, prefix=noisy.prefix
         )
-        baked = noise == "held" and noisy._modes.current.kind == "held"
+        baked = noise == "held" and modes[noisy].kind == "held"
         dense._keeps_noisy_means = not baked  # so that `no_noise` in a forward pass accepts it
-        values = _held_weights(noisy) if baked else (None, None)
+        values = _held_weights(noisy, modes[noisy]) if baked else (None, None)
         for name, value in zip(_mean_names(noisy), values):
             source = getattr(noisy, name)
             mean = copies[source]
@@ -186,20 +190,18 @@ def _sigma_for(mean: Parameter, name: str, default: Parameter) -> Parameter:
     return sigma
 
 
-def _check_held(layers: list[Noisy]) -> None:
-    modes = {layer._modes.current.kind for layer in layers}
-    if "held" not in modes or "fresh" in modes:
+def _check_held(modes: Collection[Mode]) -> None:
+    kinds = {mode.kind for mode in modes}
+    if "held" not in kinds or "fresh" in kinds:
         raise ValueError("noise='held' needs held noise: call this inside `with hold_noise(net):`")
-    if any(layer._modes.current.rows is not None for layer in layers):
+    if any(mode.rows is not None for mode in modes):
         raise ValueError(
             "noise='held' needs one draw for the whole batch: use hold_noise(net) without rows="
         )
 
 
-def _held_weights(layer: Noisy) -> tuple[mx.nd.NDArray, mx.nd.NDArray | None]:
+def _held_weights(layer: Noisy, mode: Mode) -> tuple[mx.nd.NDArray, mx.nd.NDArray | None]:
     ctx = layer.weight.list_ctx()[0]
     parameters = (layer.weight, layer.weight_sigma, layer.bias, layer.bias_sigma)
     weights = Weights(*(p if p is None else p.data(ctx).as_nd_ndarray() for p in parameters))
-    return noisy_weights(
-        mx.nd, layer._spec, weights, layer._modes.current.draw(ctx, layer.weight.dtype)
-    )
+    return noisy_weights(mx.nd, layer._spec, weights, mode.draw(ctx, layer.weight.dtype))

@@ -1,9 +1,12 @@
+import sys
+import threading
+
 import mxnet as mx
 import numpy as np
 import pytest
 from mxnet.gluon import nn
 
-from gluon_noisy import Noisy, fresh_noise, hold_noise, no_noise, resample_noise
+from gluon_noisy import Noisy, fresh_noise, hold_noise, no_noise, resample_noise, to_dense
 
 from helpers import (
     ROOT,
@@ -236,3 +239,64 @@ def test_a_decorator_refuses_a_body_that_would_run_outside_it():
     for function in (generator, coroutine):
         with pytest.raises(TypeError, match="put a `with` block inside"):
             no_noise(layer("factorised"))(function)
+
+
+@pytest.mark.parametrize("job", ["call", "resample", "to_dense"])
+def test_work_keeps_its_modes_when_another_thread_leaves_the_hold(kind, job):
+    net = execute(TwoHeads(chain(kind), layer(kind, 2, 3), layer(kind, 2, 3)), "static")
+    with hold_noise(net, seed=1):
+        held = net(X)
+    with no_noise(net):
+        off = net(X)
+    stop = threading.Event()
+
+    def enter_and_leave():
+        while not stop.is_set():
+            with hold_noise(net, seed=1):
+                stop.wait(1e-4)
+
+    def work():
+        if job == "resample":
+            resample_noise(net, seed=1)
+        return (to_dense(net, "held") if job == "to_dense" else net)(X)
+
+    other, interval, refusals = (
+        threading.Thread(target=enter_and_leave),
+        sys.getswitchinterval(),
+        [],
+    )
+    sys.setswitchinterval(1e-6)
+    with no_noise(net):
+        other.start()
+        try:
+            for _ in range(300):
+                try:
+                    outputs = work()
+                except ValueError as error:
+                    refusals.append(str(error))
+                else:
+                    assert_all_close(outputs, held if differ(outputs[0], off[0]) else off)
+        finally:
+            stop.set()
+            other.join()
+            sys.setswitchinterval(interval)
+    assert all("needs held noise" in refusal for refusal in refusals)
+
+
+def test_a_hybridized_call_reads_its_held_noise_before_it_lets_other_threads_in(kind, monkeypatch):
+    net = execute(chain(kind), "static")
+    hold = hold_noise(net)
+
+    class Interrupted:
+        """The lock, after which another thread leaves the hold at once."""
+
+        def __enter__(self):
+            pass
+
+        def __exit__(self, *error):
+            hold.__exit__(None, None, None)
+
+    hold.__enter__()
+    expected = net(X)
+    monkeypatch.setattr("gluon_noisy._gluon.graph_cache.LOCK", Interrupted())
+    assert_close(net(X), expected, 0)

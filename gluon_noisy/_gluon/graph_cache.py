@@ -9,8 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from threading import Thread, current_thread
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import mxnet as mx
 from mxnet.autograd import is_recording
@@ -23,11 +22,11 @@ from .._noise.laws import Draw, Shape, draw_symbols
 from .._noise.modes import LOCK
 from .._noise.streams import own_stream
 from .blocks import flatten, regroup, wait_for_statistics
+from .compiled import CompiledGraph, compile_graph
 from .stack import callers, current_trace
 from .trace import Layer, Shapes, Trace
 
 _SHADOWED = ("_call_cached_op", "_clear_cached_op", "_build_cache", "_infer_attrs", "export")
-_GRAPH_STATE = ("_cached_graph", "_cached_op", "_cached_op_args", "_in_format", "_out_format")
 _MAX_REMEMBERED_CALLS = 1024
 _Inputs = tuple[Any, ...]  # the nesting of the arrays, then the shape of each
 
@@ -82,19 +81,11 @@ def symbolic_plan(layer: Layer, x: mx.sym.Symbol) -> tuple[Plan, Draw]:
     return plan, draw_symbols(plan.spec, plan.dtype) if plan.source else ()
 
 
-class _Graph(NamedTuple):
-    trace: Trace
-    state: SimpleNamespace  # stands in for the block, which threads could not share
-    gradients: list[tuple[Parameter, Any]]
-
-    def gradients_moved(self) -> bool:
-        """After `reset_ctx` or the like, a static graph would go on writing to the old arrays."""
-        return any(parameter._grad is not arrays for parameter, arrays in self.gradients)
-
-
-def _describe(args: Sequence[Any]) -> _Inputs:
+def _arrays_and_nesting(args: Sequence[Any]) -> tuple[Sequence[NDArray], str]:
+    if all(isinstance(x, NDArray) for x in args):
+        return args, "flat"  # Gluon's flattening would cost as much as finding the graph
     flat, layout = flatten(args)
-    return str(layout), *(x.shape for x in flat if x is not None)
+    return [x for x in flat if x is not None], str(layout)
 
 
 class GraphCache:
@@ -113,8 +104,8 @@ class GraphCache:
 
     def _forget(self) -> None:
         self._layers: dict[Layer, None] = {}
-        self._graphs: dict[Any, list[_Graph]] = {}  # by situation
-        self._remembered: dict[Any, _Graph] = {}  # by situation and shapes
+        self._graphs: dict[Any, list[CompiledGraph]] = {}  # by situation
+        self._remembered: dict[Any, CompiledGraph] = {}  # by situation and shapes
         self._trace: Trace | None = None  # the latest
         self._example: Any = None
         self._owner: Thread | None = None  # the first caller, whose graphs alone are static
@@ -123,15 +114,18 @@ class GraphCache:
 
     def _call_cached_op(self, *args: Any) -> Any:
         own_stream()
-        are_arrays = all(isinstance(x, NDArray) for x in args)
-        inputs = (len(args), *[x.shape for x in args]) if are_arrays else _describe(args)
+        arrays, nesting = _arrays_and_nesting(args)
+        inputs = ((nesting, len(arrays)), *[x.shape for x in arrays])
         recording = is_recording()
+        # The operands are gathered under the lock, so the call keeps the modes that it found.
         with LOCK:
             graph = self._remembered.get(self._call(inputs, recording))
             if graph is None or (recording and graph.gradients_moved()):
+                graph = self._find(args, inputs, recording)
                 # Still locked: a thread that joins MXNet's first run of a graph can crash it.
-                return self._run(self._find(args, inputs, recording).state, args, are_arrays)
-        return self._run(graph.state, args, are_arrays)
+                return graph.run(graph.operands(arrays), self._block)
+            operands = graph.operands(arrays)
+        return graph.run(operands, self._block)
 
     def _clear_cached_op(self) -> None:
         with LOCK:
@@ -158,14 +152,7 @@ class GraphCache:
                 self._compile(example, self._start_trace(example), allow_static=False)
             return type(self._block).export(self._block, *args, **kwargs)
 
-    # Finding a graph, and running it
-
-    def _run(self, state: SimpleNamespace, args: Sequence[Any], are_arrays: bool) -> Any:
-        block = self._block
-        if not are_arrays or state._out_format != 0 or block._callback:
-            return type(block)._call_cached_op(SimpleNamespace(**vars(block) | vars(state)), *args)
-        # Skipping Gluon's regrouping pays for finding the graph.
-        return state._cached_op(*[args[x] if own else x.data() for own, x in state._cached_op_args])
+    # Finding a graph
 
     def _call(self, inputs: _Inputs, recording: bool) -> tuple[Any, ...]:
         """All that the plans of a call depend on."""
@@ -180,7 +167,7 @@ class GraphCache:
         call = self._call(inputs[:1], recording)
         return *call[:3], *((kind, rows is None, dtype) for kind, rows, dtype in call[3:])
 
-    def _find(self, args: Sequence[Any], inputs: _Inputs, recording: bool) -> _Graph:
+    def _find(self, args: Sequence[Any], inputs: _Inputs, recording: bool) -> CompiledGraph:
         if recording and any(x.gradients_moved() for found in self._graphs.values() for x in found):
             self._forget()
         self._owner = self._owner or current_thread()
@@ -230,21 +217,6 @@ class GraphCache:
             self._block._cached_op_args = self._trace.inputs  # where it will look for held noise
         return self._trace
 
-    def _compile(self, args: Sequence[Any], trace: Trace, allow_static: bool) -> _Graph:
-        """Have Gluon build the traced graph's operator, on a stand-in for the block."""
-        block = self._block
-        data, symbol = block._get_graph(*args)
-        # Gluon would warn about σ in a graph that has no use for it.
-        sigmas = {p for x in self._layers for p in (x.weight_sigma, x.bias_sigma)}
-        used = set(symbol.list_inputs())
-        inputs = {p.name: p for _, p in trace.inputs if p.name in used or p not in sigmas}
-        state = SimpleNamespace(**vars(block))
-        state._get_graph, state._cached_op_args = lambda *_: (data, symbol), []
-        state.collect_params, state._deferred_infer_shape = inputs.copy, block._deferred_infer_shape
-        # With control flow, a static graph can be silently wrong.
-        if not allow_static or '"subgraphs"' in symbol.tojson():
-            state._flags = [flag for flag in block._flags if not flag[0].startswith("static")]
-        HybridBlock._build_cache(state, *args)
-        built = {name: vars(state)[name] for name in _GRAPH_STATE}
-        vars(block).update(built)
-        return _Graph(trace, SimpleNamespace(**built), [(p, p._grad) for p in inputs.values()])
+    def _compile(self, args: Sequence[Any], trace: Trace, allow_static: bool) -> CompiledGraph:
+        self._block._get_graph(*args)  # which finds the layers
+        return compile_graph(self._block, args, trace, self._layers, allow_static)

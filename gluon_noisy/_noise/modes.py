@@ -62,8 +62,13 @@ class Modes:
         self._open.pop(owner, None)
         self._update()
 
-    def replace_current(self, mode: Mode) -> None:
-        self.open(next(reversed(self._open)), mode)
+    def owner(self) -> object:
+        """Of the current mode."""
+        return next(reversed(self._open), None)
+
+    def replace(self, owner: object, mode: Mode) -> None:
+        if owner in self._open:  # another thread may have closed it
+            self.open(owner, mode)
 
     def _update(self) -> None:
         current, held = FRESH, None
