@@ -14,7 +14,7 @@ from mxnet.gluon import Block
 from ._checks import check_initialised, check_integer
 from ._gluon.stack import current_trace
 from ._imported import check_imported_noise
-from ._noise.laws import draw_arrays, draw_seeded
+from ._noise.draws import draw_arrays, draw_seeded
 from ._noise.modes import FRESH, LOCK, OFF, Mode
 from .layer import Noisy, blocks_by_path, noisy_layers
 

@@ -14,9 +14,11 @@ from ._checks import check_choice, check_integer
 from ._gluon.blocks import walk
 from ._gluon.graph_cache import NoisyBlock, symbolic_plan
 from ._noise.choice import choose
+from ._noise.draws import draw_arrays
 from ._noise.formulas import Plan, Weights
-from ._noise.laws import Draw, Shape, Spec, Tensor, draw_arrays
+from ._noise.laws import Draw, Shape, Spec, Tensor
 from ._noise.modes import Mode, Modes
+from ._noise.samplers import Sampler
 
 _ACTIVATIONS = (None, "relu", "sigmoid", "softrelu", "softsign", "tanh")
 
@@ -118,19 +120,21 @@ class Noisy(NoisyBlock):
         x = x.as_nd_ndarray()
         parameters = (weight, weight_sigma, bias, bias_sigma)
         weights = Weights(*(p if p is None else p.as_nd_ndarray() for p in parameters))
-        plan, draw = symbolic_plan(self, x) if F is mx.sym else self._plan_and_draw(x)
-        y = plan.formula(F, plan, x, weights, draw)
+        plan, noise = symbolic_plan(self, x) if F is mx.sym else self._plan_and_noise(x)
+        y = plan.formula(F, plan, x, weights, noise)
         if mx.util.is_np_array():
             y = y.as_np_ndarray()
         return y if self.act is None else self.act(y)
 
-    def _plan_and_draw(self, x: mx.nd.NDArray) -> tuple[Plan, Draw]:
+    def _plan_and_noise(self, x: mx.nd.NDArray) -> tuple[Plan, Draw | Sampler]:
         mode, shape, dtype = self._modes.current, x.shape, self.weight.dtype
         self._check_input(shape, mode)
         plan = choose(self._spec, dtype, mode, shape, mx.autograd.is_recording(), eager=True)
         if plan.source == "held":
             return plan, mode.draw(x.ctx, dtype)
-        return plan, draw_arrays(self._spec, dtype, x.ctx) if plan.source else ()
+        if plan.source == "fresh":
+            return plan, draw_arrays(self._spec, dtype, x.ctx)
+        return plan, Sampler(mx.nd, x.ctx) if plan.source == "sampler" else ()
 
     def _check_input(self, shape: Shape, mode: Mode) -> None:
         width = math.prod(shape[1:] if self._spec.flatten else shape[-1:])

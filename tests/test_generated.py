@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import mxnet as mx
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mxnet.gluon import nn
@@ -14,6 +15,7 @@ import gluon_noisy as gn
 
 from helpers import (
     EXECUTIONS,
+    Program,
     TwoHeads,
     as_list,
     assert_all_close,
@@ -67,7 +69,7 @@ class Recipe:
 
 
 @st.composite
-def recipes(draw, branches=(False, True)):
+def recipes(draw):
     def part(shape):
         layers = []
         for _ in range(draw(st.integers(1, 3))):
@@ -88,7 +90,7 @@ def recipes(draw, branches=(False, True)):
 
     shape = (draw(st.sampled_from([1, 2, 17, 60])), *draw(st.lists(st.integers(1, 4), max_size=3)))
     body, hidden = part(shape)
-    heads = [part(hidden)[0] for _ in range(2 * draw(st.sampled_from(branches)))]
+    heads = [part(hidden)[0] for _ in range(2 * draw(st.booleans()))]
     return Recipe(shape, draw(st.sampled_from(["float32", "float64"])), [body, *heads])
 
 
@@ -107,17 +109,58 @@ def test_held_and_off_match_numpy_on_every_path(recipe, seed):
         assert not any(gradient.any() for gradient in gradients)
 
 
-@settings(max_examples=120)
-@given(recipes(branches=[False]))
-def test_fresh_chains_agree_after_the_same_seed(recipe):
-    net, x = recipe.build()
+def assert_fresh_paths_agree(net, x, tolerance):
+    """Calls in a row, recorded or not, so that each must leave the stream where Python does."""
     results = []
     for execution in EXECUTIONS:
+        execute(net, execution)
         mx.random.seed(1)
-        results.append([execute(net, execution)(x), *outputs_and_gradients(net, x)])
-    assert_all_close(results[1], results[0], recipe.tolerance)
-    assert_all_close(results[2], results[0], recipe.tolerance)
-    assert (results[0][0].asnumpy() != results[0][1]).any()
+        results.append([*as_list(net(x)), *outputs_and_gradients(net, x), *as_list(net(x))])
+    assert_all_close(results[1], results[0], tolerance)
+    assert_all_close(results[2], results[0], tolerance)
+    assert (results[0][0].asnumpy() != as_list(net(x))[0].asnumpy()).any()
+
+
+@settings(max_examples=80)
+@given(recipes())
+def test_fresh_networks_agree_after_the_same_seed(recipe):
+    assert_fresh_paths_agree(*recipe.build(), recipe.tolerance)
+
+
+@st.composite
+def tangles(draw):
+    """Any wiring of a few layers: branches, layers used again, and results that are dropped."""
+    options = st.fixed_dictionaries(
+        {
+            "noisy_distribution": st.sampled_from(["factorised", "independent"]),
+            "per_sample": st.booleans(),
+            "use_bias": st.booleans(),
+        }
+    )
+    layers = draw(st.lists(options, min_size=1, max_size=3))
+    # Each step calls a layer on the sum of two earlier values.
+    steps = [
+        (draw(st.integers(0, len(layers) - 1)), *draw(st.tuples(*[st.integers(0, step)] * 2)))
+        for step in range(draw(st.integers(2, 6)))
+    ]
+    outputs = draw(st.lists(st.integers(1, len(steps)), min_size=1, max_size=3, unique=True))
+    return layers, steps, outputs
+
+
+@pytest.mark.filterwarnings("ignore:Parameter .* is not used")
+@settings(max_examples=120)
+@given(tangles(), st.sampled_from([1, 3, 60]))
+def test_any_wiring_agrees_after_the_same_seed(tangle, rows):
+    layers, steps, outputs = tangle
+
+    def program(F, body, x):
+        results = [x]
+        for index, left, right in steps:
+            results.append(body[index](results[left] + results[right]))
+        return [results[index] for index in outputs]
+
+    body = sequential(*(gn.Noisy(4, "tanh", in_units=4, **options) for options in layers))
+    assert_fresh_paths_agree(randomise(Program(program, body)), batch(rows, 4), 1e-4)
 
 
 @settings(max_examples=80)

@@ -67,6 +67,7 @@ def compile_graph(
 ) -> CompiledGraph:
     """Have Gluon build the operator of the graph that `block` has just traced."""
     data, symbol = block._get_graph(*args)
+    symbol = trace.sampler.keep_every_draw(symbol)
     # Gluon would warn about σ in a graph that has no use for it.
     sigmas = {p for layer in layers for p in (layer.weight_sigma, layer.bias_sigma)}
     used = set(symbol.list_inputs())

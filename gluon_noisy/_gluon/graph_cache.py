@@ -18,13 +18,14 @@ from mxnet.ndarray import NDArray
 
 from .._noise.choice import choose
 from .._noise.formulas import Plan
-from .._noise.laws import Draw, Shape, draw_symbols
+from .._noise.laws import Draw, Shape
 from .._noise.modes import LOCK
+from .._noise.samplers import Sampler
 from .._noise.streams import own_stream
 from .blocks import flatten, regroup, wait_for_statistics
 from .compiled import CompiledGraph, compile_graph
 from .stack import callers, current_trace
-from .trace import Layer, Shapes, Trace
+from .trace import Layer, Shapes, Trace, drawn_in_graph
 
 _SHADOWED = ("_call_cached_op", "_clear_cached_op", "_build_cache", "_infer_attrs", "export")
 _MAX_REMEMBERED_CALLS = 1024
@@ -62,23 +63,19 @@ class NoisyBlock(nn.Dense):
         super().__setattr__(name, value)
 
 
-def symbolic_plan(layer: Layer, x: mx.sym.Symbol) -> tuple[Plan, Draw]:
-    """The plan and the noise symbols for a symbolic call of `layer`."""
-    tracing, mode = current_trace(), layer._modes.current
-    if tracing is None:
-        if mode.kind == "held":
-            raise ValueError(
-                "a bare Symbol cannot carry held noise: "
-                "hybridize the network, or use export(net, path, example, noise='held')"
-            )
-        plan = choose(layer._spec, layer.weight.dtype, mode, None, training=True)
-    else:
+def symbolic_plan(layer: Layer, x: mx.sym.Symbol) -> tuple[Plan, Draw | Sampler]:
+    """The plan and the noise for a symbolic call of `layer`."""
+    if tracing := current_trace():
         block, args = tracing
-        trace = GraphCache.of(block).join_trace(layer, args)
-        plan = trace.plan(layer, x)
-        if plan.source == "held":
-            return plan, trace.held_symbols(layer, plan)
-    return plan, draw_symbols(plan.spec, plan.dtype) if plan.source else ()
+        return GraphCache.of(block).join_trace(layer, args).plan_and_noise(layer, x)
+    mode = layer._modes.current
+    if mode.kind == "held":
+        raise ValueError(
+            "a bare Symbol cannot carry held noise: "
+            "hybridize the network, or use export(net, path, example, noise='held')"
+        )
+    plan = choose(layer._spec, layer.weight.dtype, mode, None, training=True)
+    return plan, drawn_in_graph(plan, Sampler(mx.sym))
 
 
 def _arrays_and_nesting(args: Sequence[Any]) -> tuple[Sequence[NDArray], str]:
@@ -192,20 +189,24 @@ class GraphCache:
     def _retrace(self, args: Sequence[Any], shapes: Sequence[Shape], recording: bool) -> Trace:
         """Trace on a guess at the layers' shapes, infer them all at once, and correct it."""
         guess = self._trace.shapes(shapes) if self._trace else ()
+        portable = bool(self._block._backend)
         for _ in range(2):
-            trace = self._start_trace(args, guess, recording)
+            trace = self._start_trace(args, guess, recording, portable)
             self._block._get_graph(*args)
             guess = trace.shapes(shapes)
             if trace.suits(guess):
                 return trace
-        return self._start_trace(args, (), recording)  # the forward pass differs at each trace
+        # The forward pass differs at each trace, so no guess can be trusted.
+        return self._start_trace(args, (), recording, portable)
 
-    def _start_trace(self, args: Sequence[Any], guess: Shapes = (), training: bool = True) -> Trace:
+    def _start_trace(
+        self, args: Sequence[Any], guess: Shapes = (), training: bool = True, portable: bool = True
+    ) -> Trace:
         """By default the plans are portable, and keep every parameter."""
         block = self._block
         flat, layout = flatten(args)
         self._example = regroup([x.detach() if isinstance(x, NDArray) else x for x in flat], layout)
-        self._trace = Trace(block.collect_params().values(), guess, training, bool(block._backend))
+        self._trace = Trace(block.collect_params().values(), guess, training, portable)
         HybridBlock._clear_cached_op(block)
         return self._trace
 

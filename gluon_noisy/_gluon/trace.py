@@ -10,9 +10,11 @@ import mxnet as mx
 from mxnet.gluon import Parameter
 
 from .._noise.choice import choose
+from .._noise.draws import draw_symbols
 from .._noise.formulas import Plan
 from .._noise.laws import Draw, Shape, draw_shapes
 from .._noise.modes import Mode
+from .._noise.samplers import OrderedSampler, Sampler
 from .blocks import input_names
 from .stack import in_control_flow
 
@@ -45,6 +47,13 @@ class HeldInput(Parameter):
         return value.as_np_ndarray() if mx.util.is_np_array() else value
 
 
+def drawn_in_graph(plan: Plan, sampler: Sampler) -> Draw | Sampler:
+    """What the formula takes, if its noise is not an input of the graph."""
+    if plan.source == "fresh":
+        return draw_symbols(plan.spec, plan.dtype, sampler)
+    return sampler if plan.source == "sampler" else ()
+
+
 class _Call(NamedTuple):
     layer: Layer
     x: mx.sym.Symbol
@@ -59,20 +68,26 @@ class Trace:
         self, parameters: Iterable[Parameter], shapes: Shapes, training: bool, portable: bool
     ) -> None:
         self.inputs = [(False, p) for p in parameters]  # as Gluon lists them; held noise joins them
+        self.sampler = OrderedSampler()
         self._guesses = iter(shapes)
         self._training, self._portable = training, portable
         self._calls: list[_Call] = []  # outside control flow, where no shape can be known
         self._held: dict[Layer, list[HeldInput]] = {}
 
-    def plan(self, layer: Layer, x: mx.sym.Symbol) -> Plan:
-        mode = layer._modes.current
-        if in_control_flow():
-            return self._choose(layer, mode, None)
-        plan = self._choose(layer, mode, next(self._guesses, None))
-        self._calls.append(_Call(layer, x, mode.kind, plan))
-        return plan
+    def plan_and_noise(self, layer: Layer, x: mx.sym.Symbol) -> tuple[Plan, Draw | Sampler]:
+        mode, is_in_subgraph = layer._modes.current, in_control_flow()
+        if is_in_subgraph:
+            plan = self._choose(layer, mode, None)
+        else:
+            plan = self._choose(layer, mode, next(self._guesses, None))
+            self._calls.append(_Call(layer, x, mode.kind, plan))
+        if plan.source == "held":
+            return plan, self._held_symbols(layer, plan)
+        if is_in_subgraph or self._portable:
+            return plan, drawn_in_graph(plan, Sampler(mx.sym))
+        return plan, drawn_in_graph(plan, self.sampler)
 
-    def held_symbols(self, layer: Layer, plan: Plan) -> Draw:
+    def _held_symbols(self, layer: Layer, plan: Plan) -> Draw:
         if layer not in self._held:
             # Layers that share parameters may share a prefix too, but never their noise.
             name = f"{layer.prefix}noise{len(self._held)}"

@@ -31,10 +31,10 @@ def choose(
     # Its gradients would be those of another estimator.
     alone = rows == 1 and not spec.factorised and not training
     if mode.kind == "fresh" and (spec.per_sample or alone):
-        formula = (
+        per_sample = (
             formulas.factorised_per_sample if spec.factorised else formulas.independent_per_sample
         )
-        return Plan(formula, spec, dtype, training, is_matrix=is_matrix)
+        return Plan(per_sample, spec, dtype, training, "sampler", is_matrix=is_matrix)
 
     by_row = mode.rows is not None
     is_cheap = spec.factorised and not training

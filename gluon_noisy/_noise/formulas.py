@@ -1,7 +1,7 @@
 """Ways to compute ``(μw + σw ⊙ εw) x + μb + σb ⊙ εb``.
 
 Given the same draw they all give the same result, up to rounding. Each takes `x` as its first
-operand, so that a graph, which runs depth first, draws noise in the order that Python does.
+operand, so that even an export, which runs depth first, draws a chain's noise in Python's order.
 """
 
 from __future__ import annotations
@@ -11,7 +11,8 @@ from typing import Any, Callable, NamedTuple
 import mxnet as mx
 import numpy as np
 
-from .laws import Draw, Spec, Tensor, normal_like, signed_sqrt, tiny
+from .laws import Draw, Spec, Tensor, signed_sqrt, tiny
+from .samplers import Sampler
 
 
 class Weights(NamedTuple):
@@ -24,11 +25,11 @@ class Weights(NamedTuple):
 class Plan(NamedTuple):
     """All that decides a layer's graph: equal plans may share one."""
 
-    formula: Callable[[Any, Plan, Tensor, Weights, Draw], Tensor]
+    formula: Callable[[Any, Plan, Tensor, Weights, Any], Tensor]
     spec: Spec
     dtype: Any
     training: bool  # gradients may be taken
-    source: str | None = None  # of the draw that the formula takes: "fresh" or "held"
+    source: str | None = None  # the formula takes a "fresh" or a "held" draw, or a "sampler"
     by_row: bool = False  # the draw has a part for each index of the first axis
     is_matrix: bool = False  # x is known to have two axes
     portable: bool = False
@@ -118,16 +119,16 @@ def factorised_two_products(F: Any, plan: Plan, x: Tensor, w: Weights, draw: Dra
     return F.add_n(mean, F.reshape_like(noise, mean) if by_sequence else noise)
 
 
-def factorised_per_sample(F: Any, plan: Plan, x: Tensor, w: Weights, draw: Draw) -> Tensor:
+def factorised_per_sample(F: Any, plan: Plan, x: Tensor, w: Weights, sampler: Sampler) -> Tensor:
     def scale(value: Tensor) -> Tensor:
-        return value * signed_sqrt(F, normal_like(F, value, plan.dtype), plan.dtype)
+        return value * signed_sqrt(F, sampler.normal_like(value, plan.dtype), plan.dtype)
 
     mean = _mean(F, plan, x, w)
     scaled = scale(_features_last(F, plan, x))
     return F.add_n(mean, scale(_linear(F, plan, scaled, w.weight_sigma, w.bias_sigma, "sigma")))
 
 
-def independent_per_sample(F: Any, plan: Plan, x: Tensor, w: Weights, draw: Draw) -> Tensor:
+def independent_per_sample(F: Any, plan: Plan, x: Tensor, w: Weights, sampler: Sampler) -> Tensor:
     """For one vector, each output is Gaussian with variance ``σw² x² + σb²``: draw it directly."""
     is_half = np.dtype(plan.dtype) == np.float16
     wide = "float32" if is_half else plan.dtype
@@ -151,5 +152,5 @@ def independent_per_sample(F: Any, plan: Plan, x: Tensor, w: Weights, draw: Draw
     deviation = F.broadcast_mul(F.sqrt(variance + tiny(wide) if plan.training else variance), size)
     if w.bias is not None:
         deviation = F.broadcast_hypot(deviation, widened(w.bias_sigma))
-    noise = deviation * normal_like(F, deviation, wide)
+    noise = deviation * sampler.normal_like(deviation, wide)
     return F.add_n(mean, F.cast(noise, plan.dtype) if is_half else noise)

@@ -1,0 +1,63 @@
+"""A layer's draw, from the stream that ``mx.random.seed`` sets or from a seed of its own."""
+
+from __future__ import annotations
+
+import threading
+from functools import lru_cache, partial
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from .laws import Draw, Shape, Spec, draw_shapes, make_draw
+from .samplers import Sampler
+from .streams import own_stream
+
+
+def draw_symbols(spec: Spec, dtype: Any, sampler: Sampler, rows: int | None = None) -> Draw:
+    """Symbols that take a new draw from MXNet's stream each time their graph runs."""
+    return make_draw(mx.sym, spec, dtype, rows, partial(sampler.normal, dtype=dtype))
+
+
+def draw_arrays(spec: Spec, dtype: Any, ctx: mx.Context, rows: int | None = None) -> Draw:
+    """A new draw from MXNet's stream: the same numbers that `draw_symbols` would get."""
+    if not spec.factorised:
+        return make_draw(mx.nd, spec, dtype, rows, partial(Sampler(mx.nd, ctx).normal, dtype=dtype))
+    own_stream()
+    graph, anchor = _factor_graphs.get(spec, dtype, ctx, rows)
+    recording = mx.autograd.set_recording(False)
+    try:
+        return tuple(graph(anchor))
+    finally:
+        mx.autograd.set_recording(recording)
+
+
+def _factor_graph(spec: Spec, dtype: Any, ctx: mx.Context, rows: int | None) -> tuple[Any, Any]:
+    """The small operators as one call. A graph runs where its input lives, so it gets one."""
+    inputs, outputs = draw_symbols(spec, dtype, Sampler(mx.sym), rows)
+    symbol = mx.sym.Group([inputs, mx.sym.reshape_like(outputs, mx.sym.var("anchor"))])
+    is_static = rows is None  # or each number of rows would keep its buffers
+    graph = mx.nd.CachedOp(symbol, [("static_alloc", is_static), ("static_shape", is_static)])
+    return graph, mx.nd.zeros(draw_shapes(spec, rows)[1], ctx, dtype)
+
+
+class _FactorGraphs(threading.local):
+    """A static graph keeps the random stream of the thread that first ran it."""
+
+    def __init__(self) -> None:
+        self.get = lru_cache(maxsize=128)(_factor_graph)
+
+
+_factor_graphs = _FactorGraphs()
+
+
+def draw_seeded(
+    spec: Spec, dtype: Any, ctx: mx.Context, rows: int | None, generator: np.random.Generator
+) -> Draw:
+    """A draw from `generator`. MXNet's stream cannot be saved, so seeding it would disturb it."""
+
+    def normal(shape: Shape) -> mx.nd.NDArray:
+        return mx.nd.array(generator.standard_normal(shape, dtype=np.float32), ctx, dtype)
+
+    with mx.autograd.pause():
+        return make_draw(mx.nd, spec, dtype, rows, normal)
