@@ -28,6 +28,8 @@ class IndependentLinear(torch.nn.Linear):
 def prepare(name: str, case: Case) -> Work:
     if name == "PyTorch":
         layer, resample = IndependentLinear(case.inputs, case.outputs), None
+        if case.work == "resample":
+            return lambda: (torch.randn_like(layer.weight), torch.randn_like(layer.bias))
     elif name == "PFRL":  # it draws inside every forward call
         layer = pfrl.nn.FactorizedNoisyLinear(torch.nn.Linear(case.inputs, case.outputs))
         resample = None

@@ -53,6 +53,21 @@ ROWS: list[tuple[str, Case, tuple[str, ...]]] = [
     ("act, to_dense copy", Case("act", noise="to_dense"), ("Dense",)),
     ("act in no_noise, then outside it, 128→128", Case("switch", **SMALL), ()),
     ("resample_noise, waited for", Case("resample", noise="held"), ("Tianshou",)),
+    (
+        "resample_noise, independent",
+        Case("resample", noise="held", kind="independent"),
+        ("PyTorch",),
+    ),
+    (
+        "train, independent, batch 8, 777→333",
+        Case("train", 8, kind="independent", **ODD),
+        ("PyTorch",),
+    ),
+    (
+        "act, independent, batch 32, 128→128",
+        Case("act", 32, kind="independent", **SMALL),
+        ("PyTorch",),
+    ),
     ("resample_noise, until it returns", Case("resample_return", noise="held"), ("Tianshou",)),
     *[
         (f"{name}, {execution}", case._replace(execution=execution), PEERS)

@@ -51,3 +51,10 @@ def numpy_mode():
     mx.npx.set_np()
     yield
     mx.npx.reset_np()
+
+
+@pytest.fixture(params=["MXNet", "NumPy"])
+def sampler(request, monkeypatch):
+    """Who draws independent noise. NumPy does so for wide layers, which would slow the tests."""
+    if request.param == "NumPy":
+        monkeypatch.setattr("gluon_noisy._noise.draws.NUMPY_FROM_NUMBERS", 0)

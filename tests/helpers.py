@@ -1,6 +1,7 @@
 """Networks for the tests, and the mathematics stated in NumPy alone."""
 
 import csv
+import math
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -141,6 +142,19 @@ def assert_all_close(actual, expected, tolerance=1e-5):
     assert len(actual) == len(expected)
     for a, b in zip(actual, expected):
         assert_close(a, b, tolerance)
+
+
+def assert_standard_normal(sample):
+    sample = np.sort(sample.ravel())
+    cdf = np.array([0.5 * math.erfc(-x / math.sqrt(2)) for x in sample])
+    distance = np.abs(cdf - (np.arange(len(sample)) + 0.5) / len(sample)).max()
+    assert distance < 2 / math.sqrt(len(sample))  # Kolmogorov-Smirnov, p < 0.001
+    assert abs(sample.var() - 1) < 4.5 * math.sqrt(2 / len(sample))
+
+
+def assert_uncorrelated(columns):
+    correlation = np.corrcoef(columns.T) - np.eye(columns.shape[1])
+    assert np.abs(correlation).max() < 4.5 / math.sqrt(len(columns))
 
 
 def differ(a, b):

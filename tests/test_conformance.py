@@ -232,7 +232,7 @@ def test_a_copy_made_before_the_first_call(case, execution):
         assert_close(net(x), dense(x))
 
 
-def test_numpy_mode(case, execution, request):
+def test_numpy_mode(case, execution, sampler, request):
     noisy, dense, noise = case.pair()
     x, weights = batch(case.rows, 4), values(noisy)
     expected = results(dense, dense, x)
@@ -319,7 +319,7 @@ def test_any_subset_can_be_frozen_or_accumulated(case, execution):
             assert_all_close([p.grad() for p in subset], [whole[p] * times for p in subset])
 
 
-def test_a_gradient_penalty(case):
+def test_a_gradient_penalty(case, sampler):
     def penalised(inner):
         x = batch(case.rows, 4)
         x.attach_grad()

@@ -3,6 +3,7 @@
 import math
 import tempfile
 from dataclasses import dataclass
+from unittest import mock
 
 import mxnet as mx
 import numpy as np
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from mxnet.gluon import nn
 
 import gluon_noisy as gn
+from gluon_noisy._noise import draws
 
 from helpers import (
     EXECUTIONS,
@@ -135,6 +137,7 @@ def tangles(draw):
             "noisy_distribution": st.sampled_from(["factorised", "independent"]),
             "per_sample": st.booleans(),
             "use_bias": st.booleans(),
+            "units": st.sampled_from([4, 5]),
         }
     )
     layers = draw(st.lists(options, min_size=1, max_size=3))
@@ -156,11 +159,13 @@ def test_any_wiring_agrees_after_the_same_seed(tangle, rows):
     def program(F, body, x):
         results = [x]
         for index, left, right in steps:
-            results.append(body[index](results[left] + results[right]))
+            results.append(body[index](results[left] + results[right]).slice_axis(1, 0, 4))
         return [results[index] for index in outputs]
 
-    body = sequential(*(gn.Noisy(4, "tanh", in_units=4, **options) for options in layers))
-    assert_fresh_paths_agree(randomise(Program(program, body)), batch(rows, 4), 1e-4)
+    body = sequential(*(gn.Noisy(activation="tanh", in_units=4, **options) for options in layers))
+    # Five units count as wide, so NumPy's draws and MXNet's are mixed.
+    with mock.patch.object(draws, "NUMPY_FROM_NUMBERS", 20):
+        assert_fresh_paths_agree(randomise(Program(program, body)), batch(rows, 4), 1e-4)
 
 
 @settings(max_examples=80)

@@ -1,7 +1,5 @@
 """The law of the noise. Every test is seeded; the bounds are four to five standard errors."""
 
-import math
-
 import mxnet as mx
 import numpy as np
 import pytest
@@ -9,22 +7,20 @@ import pytest
 from gluon_noisy import Noisy, hold_noise, resample_noise
 from gluon_noisy._noise.laws import signed_sqrt
 
-from helpers import Program, assert_close, batch, execute, f, layer, output_variance, values
+from helpers import (
+    Program,
+    assert_close,
+    assert_standard_normal,
+    assert_uncorrelated,
+    batch,
+    execute,
+    f,
+    layer,
+    output_variance,
+    values,
+)
 
 DRAWS = 2500
-
-
-def assert_standard_normal(sample):
-    sample = np.sort(sample.ravel())
-    cdf = np.array([0.5 * math.erfc(-x / math.sqrt(2)) for x in sample])
-    distance = np.abs(cdf - (np.arange(len(sample)) + 0.5) / len(sample)).max()
-    assert distance < 2 / math.sqrt(len(sample))  # Kolmogorov-Smirnov, p < 0.001
-    assert abs(sample.var() - 1) < 4.5 * math.sqrt(2 / len(sample))
-
-
-def assert_uncorrelated(columns):
-    correlation = np.corrcoef(columns.T) - np.eye(columns.shape[1])
-    assert np.abs(correlation).max() < 4.5 / math.sqrt(len(columns))
 
 
 def pure_noise(kind, **options):

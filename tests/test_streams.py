@@ -23,7 +23,7 @@ def in_new_thread(function):
 
 
 @pytest.mark.parametrize("draw", ["fresh", "per_sample", "held"])
-def test_each_thread_has_a_stream_that_follows_the_last_seed(kind, execution, draw):
+def test_each_thread_has_a_stream_that_follows_the_last_seed(kind, execution, draw, sampler):
     net = execute(layer(kind, per_sample=draw == "per_sample"), execution)
 
     def request():
@@ -39,7 +39,7 @@ def test_each_thread_has_a_stream_that_follows_the_last_seed(kind, execution, dr
 
 
 @pytest.mark.parametrize("seed", [mx.random.seed, mx.npx.random.seed])
-def test_a_thread_that_seeds_gets_the_numbers_of_that_seed(kind, execution, seed):
+def test_a_thread_that_seeds_gets_the_numbers_of_that_seed(kind, execution, seed, sampler):
     net = execute(layer(kind), execution)
 
     def seeded():
@@ -62,10 +62,11 @@ import json, multiprocessing, os, sys
 import gluon_noisy, helpers
 import mxnet as mx
 
-net = helpers.execute(helpers.layer("factorised"), "static")
+nets = [helpers.layer("factorised"), helpers.layer("independent", 2**14)]  # the second is wide
+nets = [helpers.execute(net, "static") for net in nets]
 
 def draw():
-    return float(net(helpers.batch(2, 4)).asnumpy()[0, 0])
+    return [float(net(helpers.batch(2, 4)).asnumpy()[0, 0]) for net in nets]
 
 def work(results, seed):
     if seed is not None:
@@ -110,10 +111,10 @@ def test_each_child_process_has_a_stream_that_follows_the_seed(tmp_path):
         return json.loads(run_python(code, script, seed, *methods).stdout)
 
     children, seeded_child, parent = family(1, "spawn", "spawn", "fork", "fork")
-    assert len({*children, parent}) == 7
+    assert len(np.unique([*children, parent])) == 2 * 7
     assert seeded_child == parent
     assert family(1, "spawn")[0][0] == children[0]
-    assert not {*family(2, "spawn")[0]} & {*children}
+    assert not np.isin(family(2, "spawn")[0], children).any()
 
 
 def test_the_main_thread_keeps_the_numbers_of_mxnet():

@@ -9,8 +9,9 @@ import mxnet as mx
 from mxnet.gluon import HybridBlock, Parameter
 from mxnet.ndarray import NDArray
 
+from .._noise.draws import draw_arrays
 from .blocks import regroup
-from .trace import Layer, Trace
+from .trace import FreshInput, HeldInput, Layer, Trace
 
 _BUILT = ("_cached_graph", "_cached_op", "_cached_op_args")
 
@@ -32,12 +33,20 @@ class CompiledGraph(NamedTuple):
         return [inputs[source] if is_input else source.data() for is_input, source in self.sources]
 
     def run(self, operands: list[Any], block: HybridBlock) -> Any:
+        if self.trace.fresh:
+            operands = self._with_fresh_draws(operands)
         if block._callback:
             self.operator._register_op_hook(block._callback, block._monitor_all)
         outputs = self.operator(*operands)
         if self.output_layout == 0:  # one bare array
             return outputs
         return regroup([outputs] if isinstance(outputs, NDArray) else outputs, self.output_layout)
+
+    def _with_fresh_draws(self, operands: list[Any]) -> list[NDArray]:
+        arrays: dict[FreshInput, NDArray] = {}
+        for plan, parts in self.trace.fresh:
+            arrays.update(zip(parts, draw_arrays(plan.spec, plan.dtype, mx.current_context())))
+        return [arrays[x] if isinstance(x, FreshInput) else x for x in operands]
 
 
 class _StandIn:
@@ -68,10 +77,11 @@ def compile_graph(
     """Have Gluon build the operator of the graph that `block` has just traced."""
     data, symbol = block._get_graph(*args)
     symbol = trace.sampler.keep_every_draw(symbol)
-    # Gluon would warn about σ in a graph that has no use for it.
-    sigmas = {p for layer in layers for p in (layer.weight_sigma, layer.bias_sigma)}
+    # Gluon would warn about σ or noise in a graph that has no use for it.
+    optional = {p for layer in layers for p in (layer.weight_sigma, layer.bias_sigma)}
+    optional.update(p for _, p in trace.inputs if isinstance(p, (FreshInput, HeldInput)))
     used = set(symbol.list_inputs())
-    parameters = {p.name: p for _, p in trace.inputs if p.name in used or p not in sigmas}
+    parameters = {p.name: p for _, p in trace.inputs if p.name in used or p not in optional}
     flags = block._flags
     # With control flow, a static graph can be silently wrong.
     if not allow_static or '"subgraphs"' in symbol.tojson():

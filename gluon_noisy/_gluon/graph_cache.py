@@ -13,6 +13,7 @@ from typing import Any
 
 import mxnet as mx
 from mxnet.autograd import is_recording
+from mxnet.context import current_context
 from mxnet.gluon import HybridBlock, Parameter, nn
 from mxnet.ndarray import NDArray
 
@@ -153,7 +154,7 @@ class GraphCache:
 
     def _call(self, inputs: _Inputs, recording: bool) -> tuple[Any, ...]:
         """All that the plans of a call depend on."""
-        call = [inputs, recording, current_thread() is self._owner]
+        call = [inputs, recording, current_thread() is self._owner, current_context().device_typeid]
         for layer in self._layers:
             mode = layer._modes.current
             call.append((mode.kind, mode.rows, layer.weight._dtype))
@@ -162,7 +163,7 @@ class GraphCache:
     def _situation(self, inputs: _Inputs, recording: bool) -> tuple[Any, ...]:
         """The same without sizes, of which one graph may suit many."""
         call = self._call(inputs[:1], recording)
-        return *call[:3], *((kind, rows is None, dtype) for kind, rows, dtype in call[3:])
+        return *call[:4], *((kind, rows is None, dtype) for kind, rows, dtype in call[4:])
 
     def _find(self, args: Sequence[Any], inputs: _Inputs, recording: bool) -> CompiledGraph:
         if recording and any(x.gradients_moved() for found in self._graphs.values() for x in found):

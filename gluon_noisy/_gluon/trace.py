@@ -10,7 +10,7 @@ import mxnet as mx
 from mxnet.gluon import Parameter
 
 from .._noise.choice import choose
-from .._noise.draws import draw_symbols
+from .._noise.draws import draw_symbols, is_drawn_in_numpy
 from .._noise.formulas import Plan
 from .._noise.laws import Draw, Shape, draw_shapes
 from .._noise.modes import Mode
@@ -47,6 +47,13 @@ class HeldInput(Parameter):
         return value.as_np_ndarray() if mx.util.is_np_array() else value
 
 
+class FreshInput(Parameter):
+    """One array of a draw that is made outside the graph, for each run."""
+
+    def data(self, ctx: mx.Context | None = None) -> FreshInput:
+        return self  # it keeps the array's place among the operands
+
+
 def drawn_in_graph(plan: Plan, sampler: Sampler) -> Draw | Sampler:
     """What the formula takes, if its noise is not an input of the graph."""
     if plan.source == "fresh":
@@ -67,7 +74,8 @@ class Trace:
     def __init__(
         self, parameters: Iterable[Parameter], shapes: Shapes, training: bool, portable: bool
     ) -> None:
-        self.inputs = [(False, p) for p in parameters]  # as Gluon lists them; held noise joins them
+        self.inputs = [(False, p) for p in parameters]  # as Gluon lists them; noise joins them
+        self.fresh: list[tuple[Plan, list[FreshInput]]] = []  # in the order of the calls
         self.sampler = OrderedSampler()
         self._guesses = iter(shapes)
         self._training, self._portable = training, portable
@@ -85,7 +93,19 @@ class Trace:
             return plan, self._held_symbols(layer, plan)
         if is_in_subgraph or self._portable:
             return plan, drawn_in_graph(plan, Sampler(mx.sym))
+        if plan.source == "fresh" and is_drawn_in_numpy(plan.spec, mx.current_context()):
+            return plan, self._fresh_symbols(layer, plan)
         return plan, drawn_in_graph(plan, self.sampler)
+
+    def _fresh_symbols(self, layer: Layer, plan: Plan) -> Draw:
+        name = f"{layer.prefix}fresh{len(self.fresh)}"
+        parts = [
+            FreshInput(f"{name}_{part}", shape=shape, dtype=plan.dtype, differentiable=False)
+            for part, shape in enumerate(draw_shapes(plan.spec, None))
+        ]
+        self.fresh.append((plan, parts))
+        self.inputs += [(False, x) for x in parts]
+        return tuple(x.var().as_nd_ndarray() for x in parts)
 
     def _held_symbols(self, layer: Layer, plan: Plan) -> Draw:
         if layer not in self._held:

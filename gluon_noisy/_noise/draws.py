@@ -9,9 +9,19 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
+from . import box_muller
 from .laws import Draw, Shape, Spec, draw_shapes, make_draw
 from .samplers import Sampler
 from .streams import own_stream
+
+# The numbers in a draw from which NumPy beats MXNet's sampler: see benchmarks/thresholds.py.
+NUMPY_FROM_NUMBERS = 65_536
+
+
+def is_drawn_in_numpy(spec: Spec, ctx: mx.Context) -> bool:
+    """Then a graph takes its fresh draws as inputs."""
+    is_wide = spec.units * spec.in_units >= NUMPY_FROM_NUMBERS
+    return is_wide and not spec.factorised and ctx.device_type != "gpu"
 
 
 def draw_symbols(spec: Spec, dtype: Any, sampler: Sampler, rows: int | None = None) -> Draw:
@@ -20,7 +30,9 @@ def draw_symbols(spec: Spec, dtype: Any, sampler: Sampler, rows: int | None = No
 
 
 def draw_arrays(spec: Spec, dtype: Any, ctx: mx.Context, rows: int | None = None) -> Draw:
-    """A new draw from MXNet's stream: the same numbers that `draw_symbols` would get."""
+    """A new draw. Unless it is made in NumPy, it has the numbers that `draw_symbols` would get."""
+    if is_drawn_in_numpy(spec, ctx):
+        return make_draw(mx.nd, spec, dtype, rows, partial(box_muller.normal, dtype=dtype, ctx=ctx))
     if not spec.factorised:
         return make_draw(mx.nd, spec, dtype, rows, partial(Sampler(mx.nd, ctx).normal, dtype=dtype))
     own_stream()

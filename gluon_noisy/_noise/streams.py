@@ -18,6 +18,7 @@ import numpy as np
 class _Thread(threading.local):
     is_seeded = False
     is_deriving = False
+    bits: np.random.BitGenerator | None = None
 
 
 _SEED = "gluon_noisy.seed"
@@ -38,6 +39,16 @@ def own_stream() -> None:
     _thread.is_deriving = False
 
 
+def own_bits() -> np.random.BitGenerator:
+    """Random bits for NumPy, which start again whenever this thread's MXNet stream is seeded."""
+    own_stream()
+    if _thread.bits is None:
+        # `randint` has another stream than our samplers, so this leaves their numbers alone.
+        key = mx.nd.random.randint(0, 2**31 - 1, shape=4, ctx=mx.cpu())
+        _thread.bits = np.random.SFC64(key.asnumpy())
+    return _thread.bits
+
+
 def _is_main_thread() -> bool:
     is_first_process = not _forks and multiprocessing.parent_process() is None
     return is_first_process and threading.current_thread() is threading.main_thread()
@@ -50,7 +61,7 @@ def _inherited() -> dict[str, Any]:
 
 def _note_seed(result: int, function: Any, arguments: tuple[Any, ...]) -> int:
     global _tickets
-    _thread.is_seeded = True
+    _thread.is_seeded, _thread.bits = True, None
     if not _thread.is_deriving:
         _inherited()[_SEED] = arguments[0].value % 2**32
         # If a worker's seed restarted the count, the workers after it would repeat earlier ones.
