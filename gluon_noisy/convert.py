@@ -196,7 +196,8 @@ def _check_held(modes: Collection[Mode]) -> None:
         raise ValueError("noise='held' needs held noise: call this inside `with hold_noise(net):`")
     if any(mode.rows is not None for mode in modes):
         raise ValueError(
-            "noise='held' needs one draw for the whole batch: use hold_noise(net) without rows="
+            "noise='held' needs one draw for the whole batch: "
+            "use hold_noise(net) without rows= or a list of seeds"
         )
 
 

@@ -10,7 +10,7 @@ import mxnet as mx
 import numpy as np
 from mxnet.gluon import Block, Parameter, nn
 
-from ._checks import check_choice, check_integer
+from ._checks import check_choice, check_integer, check_non_negative
 from ._gluon.blocks import walk
 from ._gluon.graph_cache import NoisyBlock, symbolic_plan
 from ._noise.choice import choose
@@ -148,7 +148,7 @@ class Noisy(NoisyBlock):
         if rows is not None and not (has_batch_axis and shape[0] == rows):
             raise ValueError(
                 f"{self.name} holds noise for rows={rows}, but got a batch of shape {shape}: "
-                f"pass {rows} rows, or wrap this call in fresh_noise or another hold_noise"
+                f"pass {rows} rows along its first axis, or wrap this call in another noise mode"
             )
 
     def __repr__(self) -> str:
@@ -195,7 +195,4 @@ def _check_dtype(dtype: Any) -> None:
 def _initial_sigma(sigma_init: Any, factorised: bool, in_units: int) -> float:
     if sigma_init is None:
         sigma_init = 0.5 if factorised else 0.017
-    is_number = isinstance(sigma_init, Real) and not isinstance(sigma_init, bool)
-    if not (is_number and 0 <= sigma_init < math.inf):
-        raise ValueError(f"sigma_init must be a finite number, 0 or more, got {sigma_init!r}")
-    return float(sigma_init) / (math.sqrt(in_units) if factorised else 1)
+    return check_non_negative("sigma_init", sigma_init) / (math.sqrt(in_units) if factorised else 1)

@@ -79,6 +79,16 @@ class Program(nn.HybridBlock):
         return self.function(F, self.body, *inputs)
 
 
+class Counting(nn.HybridBlock):
+    def __init__(self, body):
+        super().__init__(prefix="")
+        self.body, self.traces = body, 0
+
+    def hybrid_forward(self, F, x):
+        self.traces += 1
+        return self.body(x)
+
+
 def _twice_by_while_loop(F, n, x):
     def step(count, hidden):
         return [], [count + 1, F.tanh(n(hidden))]

@@ -229,6 +229,18 @@ def test_a_decorator_holds_the_seeds_draw_at_every_call(kind):
     assert differ(net(X), net(X))
 
 
+@pytest.mark.parametrize("control", [no_noise, hold_noise])
+def test_a_switch_reaches_a_layer_that_was_added_after_it_was_made(kind, execution, control):
+    net = execute(chain(kind), execution)
+    decorated, block = control(net)(lambda: (net(X), net(X))), control(net)
+    decorated()
+    net.add(layer(kind, 2, 3))
+    assert_close(*decorated(), 0)
+    with block:
+        assert_close(net(X), net(X), 0)
+    assert differ(net(X), net(X))
+
+
 def test_a_decorator_refuses_a_body_that_would_run_outside_it():
     def generator():
         yield

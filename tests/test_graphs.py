@@ -11,6 +11,7 @@ from mxnet.gluon import nn
 from gluon_noisy import hold_noise, no_noise, resample_noise
 
 from helpers import (
+    Counting,
     assert_all_close,
     assert_close,
     batch,
@@ -27,16 +28,6 @@ from helpers import (
 
 X = batch(2, 4)
 NEEDS_1_9 = pytest.mark.skipif(not hasattr(nn.Block, "save"), reason="needs MXNet 1.9")
-
-
-class Counting(nn.HybridBlock):
-    def __init__(self, body):
-        super().__init__(prefix="")
-        self.body, self.traces = body, 0
-
-    def hybrid_forward(self, F, x):
-        self.traces += 1
-        return self.body(x)
 
 
 def test_a_mode_that_was_used_before_is_not_traced_again(kind):

@@ -59,6 +59,8 @@ def flow_program(flow, width, F, n, x):
 blocks = st.sampled_from(["net", *BLOCKS])
 batch_sizes = st.sampled_from([1, 3, 20, 70])
 seeds = st.integers(0, 9)
+row_seeds = st.lists(st.integers(0, 3), min_size=HELD_ROWS, max_size=HELD_ROWS)
+scales = st.sampled_from([1, 0, 0.5, 2])
 
 
 class GlobalStream:
@@ -70,6 +72,20 @@ class GlobalStream:
     def standard_normal(self, shape, dtype=None):
         self.shapes += (shape,)
         return last_draw(self.seed, self.shapes)
+
+
+class StreamByRow:
+    """Each row's numbers come from a generator of its own."""
+
+    def __init__(self, seeds):
+        self.generators = [np.random.default_rng(seed) for seed in seeds]
+
+    def standard_normal(self, shape, dtype):
+        return np.stack([rng.standard_normal(shape[1], dtype) for rng in self.generators])
+
+
+def seeded_stream(seed):
+    return StreamByRow(seed) if isinstance(seed, list) else np.random.default_rng(seed)
 
 
 @cache  # seeding MXNet takes milliseconds
@@ -88,7 +104,7 @@ class ModelLayer:
 
     @property
     def noise(self):
-        """Either "fresh", "off", or (εw, εb), with a leading axis if held by rows."""
+        """Either "fresh", "off", or (εw, εb, scale), with a leading axis if held by rows."""
         return [*self.opened.values()][-1] if self.opened else "fresh"
 
     @property
@@ -104,7 +120,7 @@ class ModelLayer:
         if self.noise == "off":
             noise = np.zeros((q, p)), np.zeros(q)
         elif self.noise != "fresh":
-            noise = self.noise
+            noise = [e * self.noise[2] for e in self.noise[:2]]
         elif not (self.per_sample or (one_vector and self.kind == "independent")):
             noise = self.draw(stream)
         elif self.kind == "factorised":
@@ -221,16 +237,21 @@ class NoisyNetwork(RuleBasedStateMachine):
         manager = (gn.no_noise if mode == "off" else gn.fresh_noise)(self.blocks[name])
         self.enter(name, manager, [mode] * 3)
 
-    @rule(name=blocks, seed=seeds, own_seed=st.booleans(), by_rows=st.booleans())
-    def hold(self, name, seed, own_seed, by_rows):
+    def usable(self, seed, models):
+        """Only factorised noise takes a seed for each row."""
+        is_refused = isinstance(seed, list) and any(m.kind == "independent" for m in models)
+        return seed[0] if is_refused else seed
+
+    @rule(name=blocks, seed=st.none() | seeds | row_seeds, by_rows=st.booleans(), scale=scales)
+    def hold(self, name, seed, by_rows, scale):
+        seed = self.usable(seed, self.models(name))
         factorised = all(m.kind == "factorised" for m in self.models(name))
         rows = HELD_ROWS if by_rows and factorised else None
-        rng = np.random.default_rng(seed) if own_seed else GlobalStream(seed)
-        noises = [m.draw(rng, rows) for m in self.models(name)]
-        mx.random.seed(seed)
-        self.enter(
-            name, gn.hold_noise(self.blocks[name], seed if own_seed else None, rows=rows), noises
-        )
+        rng = GlobalStream(len(self.entered)) if seed is None else seeded_stream(seed)
+        held_rows = HELD_ROWS if isinstance(seed, list) else rows
+        noises = [(*m.draw(rng, held_rows), scale) for m in self.models(name)]
+        mx.random.seed(len(self.entered))
+        self.enter(name, gn.hold_noise(self.blocks[name], seed, rows=rows, scale=scale), noises)
 
     @precondition(lambda self: self.entered)
     @rule(index=st.integers(-1, 3), by_exception=st.booleans())
@@ -241,19 +262,25 @@ class NoisyNetwork(RuleBasedStateMachine):
             model.opened.pop(manager, None)
 
     @precondition(lambda self: any(isinstance(m.noise, tuple) for m in self.model))
-    @rule(name=blocks, seed=seeds, mask=st.none() | st.tuples(*[st.booleans()] * HELD_ROWS))
-    def resample(self, name, seed, mask):
+    @rule(
+        name=blocks,
+        seed=seeds | row_seeds,
+        mask=st.none() | st.tuples(*[st.booleans()] * HELD_ROWS),
+        scale=st.none() | scales,
+    )
+    def resample(self, name, seed, mask, scale):
         held = [m for m in self.models(name) if isinstance(m.noise, tuple)]
         if not held:
             return
-        mask = mask if all(m.rows for m in held) else None
-        gn.resample_noise(self.blocks[name], seed, rows=mask)
-        rng = np.random.default_rng(seed)
+        seed, mask = self.usable(seed, held), mask if all(m.rows for m in held) else None
+        gn.resample_noise(self.blocks[name], seed, rows=mask, scale=scale)
+        rng = seeded_stream(seed)
         for model in held:
-            new = model.draw(rng, model.rows)
+            *old, old_scale = model.noise
+            new = model.draw(rng, HELD_ROWS if isinstance(seed, list) else model.rows)
             if mask is not None:
-                new = tuple(np.where(mask, a.T, b.T).T for a, b in zip(new, model.noise))
-            model.opened[[*model.opened][-1]] = new
+                new = [np.where(mask, a.T, b.T).T for a, b in zip(new, old)]
+            model.opened[[*model.opened][-1]] = (*new, old_scale if scale is None else scale)
 
     @rule(name=blocks, size=batch_sizes, seed=seeds)
     def record(self, name, size, seed):

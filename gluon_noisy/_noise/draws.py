@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, Callable, Optional
 
 import mxnet as mx
 import numpy as np
@@ -13,6 +13,9 @@ from . import box_muller
 from .laws import Draw, Shape, Spec, draw_shapes, make_draw
 from .samplers import Sampler
 from .streams import own_stream
+
+# Takes a layer's spec, dtype and context, and the rows if each gets its own draw.
+Drawer = Callable[[Spec, Any, mx.Context, Optional[int]], Draw]
 
 # The numbers in a draw from which NumPy beats MXNet's sampler: see benchmarks/thresholds.py.
 NUMPY_FROM_NUMBERS = 65_536
@@ -63,13 +66,36 @@ class _FactorGraphs(threading.local):
 _factor_graphs = _FactorGraphs()
 
 
-def draw_seeded(
-    spec: Spec, dtype: Any, ctx: mx.Context, rows: int | None, generator: np.random.Generator
+def seeded_drawer(seed: int) -> Drawer:
+    """It draws from NumPy: MXNet's stream cannot be saved, so seeding that would disturb it."""
+    generator = np.random.default_rng(seed)
+    return partial(_draw_from, lambda shape: generator.standard_normal(shape, dtype=np.float32))
+
+
+def drawer_by_row(seeds: list[int]) -> Drawer:
+    """Row i of each draw is what ``seeded_drawer(seeds[i])`` would give."""
+    places = {seed: place for place, seed in enumerate(dict.fromkeys(seeds))}
+    generators = [np.random.default_rng(seed) for seed in places]
+
+    def normal(shape: Shape) -> np.ndarray:
+        numbers = np.empty(shape, np.float32)
+        for row, generator in zip(numbers, generators):
+            generator.standard_normal(dtype=np.float32, out=row)
+        return numbers
+
+    def drawer(spec: Spec, dtype: Any, ctx: mx.Context, rows: int | None) -> Draw:
+        distinct = _draw_from(normal, spec, dtype, ctx, len(generators))
+        if rows == len(generators):
+            return distinct
+        indices = mx.nd.array([places[seed] for seed in seeds], ctx, dtype="int32")
+        with mx.autograd.pause():
+            return tuple(factor.take(indices) for factor in distinct)
+
+    return drawer
+
+
+def _draw_from(
+    normal: Callable[[Shape], np.ndarray], spec: Spec, dtype: Any, ctx: mx.Context, rows: int | None
 ) -> Draw:
-    """A draw from `generator`. MXNet's stream cannot be saved, so seeding it would disturb it."""
-
-    def normal(shape: Shape) -> mx.nd.NDArray:
-        return mx.nd.array(generator.standard_normal(shape, dtype=np.float32), ctx, dtype)
-
     with mx.autograd.pause():
-        return make_draw(mx.nd, spec, dtype, rows, normal)
+        return make_draw(mx.nd, spec, dtype, rows, lambda x: mx.nd.array(normal(x), ctx, dtype))

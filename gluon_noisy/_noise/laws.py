@@ -53,3 +53,12 @@ def make_draw(
     factors = signed_sqrt(F, normal((*batch, spec.in_units + spec.units)), dtype)
     bounds = (0, spec.in_units), (spec.in_units, None)
     return tuple(F.slice_axis(factors, len(batch), begin, end) for begin, end in bounds)
+
+
+def scaled(spec: Spec, draw: Draw, scale: float) -> Draw:
+    """The draw whose εw and εb are `scale` times as large."""
+    if scale == 1:
+        return draw
+    if spec.factorised:  # f(a) is a factor of both
+        return draw[0], draw[1] * scale
+    return tuple(part * scale for part in draw)

@@ -22,9 +22,18 @@ class Mode:
     A mode never changes. Resampling makes a new one, so a recorded forward keeps its own noise.
     """
 
-    def __init__(self, kind: str, draw: Draw = (), rows: int | None = None) -> None:
+    def __init__(
+        self,
+        kind: str,
+        draw: Draw = (),
+        rows: int | None = None,
+        scale: float = 1.0,
+        unscaled: Draw = (),
+    ) -> None:
         self.kind = kind
         self.rows = rows
+        self.scale = scale  # already in the draw
+        self.unscaled = unscaled  # for the rows that a new scale must not draw again
         self._draw = draw
         self._copies: dict[tuple[mx.Context, Any], Draw] = {}
 
