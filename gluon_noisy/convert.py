@@ -98,8 +98,8 @@ def dense_copy(net: Block, noise: str, duplicate: _Duplicate) -> Any:
     for layer in layers:
         if not _computes_like(layer, Noisy):
             raise ValueError(
-                f"{layer.name} is a {type(layer).__name__}, whose own forward no Dense can "
-                "replace: make Noisy a child of that block instead of its base class"
+                f"{layer.name} has its own forward or __call__, which no Dense can replace: "
+                "move that code to a block that has a plain Noisy as its child"
             )
     check_imported_noise(blocks_by_path(net), noise)
     with LOCK:  # another thread may leave `hold_noise` during the copy
@@ -159,9 +159,10 @@ def copy_with(
 
 
 def _computes_like(block: Block, base: type[HybridBlock]) -> bool:
-    """Whether `block` is a `base`, or a subclass that leaves the computation alone."""
+    """Whether `block` is a `base` whose computation neither a subclass nor the instance changes."""
     return isinstance(block, base) and all(
-        getattr(type(block), name) is getattr(base, name) for name in ("forward", "hybrid_forward")
+        name not in vars(block) and getattr(type(block), name) is getattr(base, name)
+        for name in ("__call__", "forward", "hybrid_forward")
     )
 
 

@@ -67,7 +67,43 @@ def through_a_holder(block):
     return lambda x: holder.layers["q"](x)
 
 
+def through_a_property_of_self(block):
+    class Holder:
+        def __init__(self):
+            self._head = block.head
+
+        head = property(lambda self: self._head)
+
+        def __call__(self, x):
+            return self.head(x)
+
+        def unused(self):
+            return block
+
+    return Holder()
+
+
+def through_its_own_forward(block):
+    caller = nn.HybridBlock()
+    caller.forward = lambda x: block.head(x)
+    return caller
+
+
+def with_a_nonlocal_of_its_own(block):
+    calls = 0
+
+    def run(x):
+        nonlocal calls
+        calls += 1
+        return block.head(x)
+
+    return run
+
+
 FOLLOWED = {
+    "object": through_a_property_of_self,
+    "own forward": through_its_own_forward,
+    "own nonlocal": with_a_nonlocal_of_its_own,
     "self": lambda block: lambda x: block.head(x),
     "closure": lambda block: (lambda head: lambda x: head(x))(block.head),
     "default": lambda block: lambda x, head=block.head: head(x),
@@ -97,7 +133,88 @@ def through_a_class(block):
     return Caller()
 
 
+def through_a_member(member, call):
+    """The layer is in a closure of a class's `member`, where no copy can redirect it."""
+
+    def reach(block):
+        base = type("Base", (nn.HybridBlock,), {"member": member(block.head)})
+        return type("Caller", (base,), {"hybrid_forward": lambda self, F, x: call(self, x)})()
+
+    return reach
+
+
+def through_an_object(block):
+    class Caller:
+        def __call__(self, x):
+            return block.head(x)
+
+    return Caller()
+
+
+def through_a_static_helper(block):
+    class Base:
+        run = staticmethod(lambda x: block.head(x))
+
+    class Helper(Base):
+        pass
+
+    return lambda x: Helper.run(x)
+
+
+def through_its_own_call(block):
+    class Caller(nn.HybridBlock):
+        def __call__(self, x):
+            return block.head(x)
+
+    return Caller()
+
+
+def through_a_method_that_the_parent_calls(block):
+    class Caller(nn.HybridBlock):
+        def run(self, x):
+            return block.head(x)
+
+    return Program(lambda F, body, x: body.run(x), Caller())
+
+
+def sharing_a_nonlocal(block):
+    hidden = None
+
+    def remember(x):
+        nonlocal hidden
+        hidden = block.head(x)
+
+    def recall(x):
+        return x if hidden is None else hidden
+
+    return lambda x: (remember(x), recall(x))[1]
+
+
+def sharing_a_global(block):
+    scope = {"head": block.head, "hidden": None}
+    exec("def remember(x):\n global hidden\n hidden = head(x)", scope)
+    exec("def recall(x):\n return x if hidden is None else hidden", scope)
+    return eval("lambda x: (remember(x), recall(x))[1]", scope)
+
+
+def call_member(block, x):
+    return block.member(x)
+
+
 NOT_FOLLOWED = {
+    "property": through_a_member(lambda head: property(lambda _: head), call_member),
+    "static method": through_a_member(lambda head: staticmethod(lambda x: head(x)), call_member),
+    "class method": through_a_member(lambda head: classmethod(lambda _, x: head(x)), call_member),
+    "class attribute": through_a_member(lambda head: head, call_member),
+    "inner function": through_a_member(
+        lambda head: lambda _, x: head(x), lambda self, x: (lambda: self.member(x))()
+    ),
+    "callable object": through_an_object,
+    "static helper": through_a_static_helper,
+    "own __call__": through_its_own_call,
+    "parent's call": through_a_method_that_the_parent_calls,
+    "nonlocal": sharing_a_nonlocal,
+    "shared global": sharing_a_global,
     "weak reference": lambda block: (lambda head: lambda x: head()(x))(weakref.ref(block.head)),
     "weak proxy": lambda block: (lambda head: lambda x: head(x))(weakref.proxy(block.head)),
     "module": through_a_module,
@@ -270,6 +387,31 @@ def test_a_reference_that_cannot_be_followed_is_refused(reach, head):
     for job in (gn.clone, gn.to_dense):
         with pytest.raises(ValueError, match="attribute of a block in net"):
             job(net)
+
+
+@pytest.mark.parametrize("how", ["__call__", "forward", "hybrid_forward", "instance"])
+def test_a_layer_with_its_own_computation_is_never_replaced(how, tmp_path):
+    def doubled(base):
+        name = "forward" if how == "instance" else how
+
+        def method(self, *args, **kwargs):
+            return 2 * getattr(base, name)(self, *args, **kwargs)
+
+        kind = base if how == "instance" else type("Doubled", (base,), {name: method})
+        block = kind(WIDTH, in_units=WIDTH)
+        if how == "instance":
+            block.forward = types.MethodType(method, block)
+        return randomise(sequential(block, nn.Dense(2, in_units=WIDTH)))
+
+    dense, noisy = doubled(nn.Dense), doubled(gn.Noisy)
+    converted, twin = gn.to_noisy(dense, sigma_init=0), gn.clone(noisy)
+    assert list(gn.sigma_bar(converted)) == ["1"]
+    assert_close(converted(X), dense(X))
+    with gn.no_noise(noisy), gn.no_noise(twin):
+        assert_close(twin(X), noisy(X))
+    for job in (gn.to_dense, lambda net: gn.export(net, tmp_path / "net", X)):
+        with pytest.raises(ValueError, match="own forward or __call__"):
+            job(noisy)
 
 
 def test_a_function_may_read_a_setting_from_outside_but_not_call_a_layer_there(tmp_path):

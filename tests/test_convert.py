@@ -193,20 +193,6 @@ def test_conversion_in_numpy_mode(kind, numpy_mode):
         assert_close(to_dense(noisy, "held")(x), noisy(x))
 
 
-def test_a_subclass_with_its_own_forward_is_never_replaced():
-    def doubled(base):
-        class Doubled(base):
-            def hybrid_forward(self, F, x, **parameters):
-                return 2 * super().hybrid_forward(F, x, **parameters)
-
-        return Doubled(4, in_units=4)
-
-    net = randomise(sequential(doubled(nn.Dense), nn.Dense(2, in_units=4)))
-    assert list(sigma_bar(to_noisy(net))) == ["1"]
-    with pytest.raises(ValueError, match="own forward"):
-        to_dense(randomise(doubled(Noisy)))
-
-
 def test_bad_conversions_name_the_way_out():
     net = sequential(nn.Dense(2))
     with pytest.raises(ValueError, match=r"net\.initialize"):

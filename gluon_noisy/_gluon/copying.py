@@ -113,7 +113,8 @@ def _check_separate(twin_net: Block, original_parts: set[int]) -> None:
         if is_stray or id(value) in original_parts:
             raise ValueError(
                 f"net reaches {getattr(value, 'name', 'an array')} in a way that a copy cannot "
-                "follow, such as a global in a method, a weak reference or a block outside net: "
+                "follow, such as a global in a method or a property, a weak reference or a block "
+                "outside net: "
                 "make it an attribute of a block in net, and call it through self"
             )
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import copy
 import dis
 import gc
+import os
+import sys
 import weakref
 from collections.abc import Collection, Iterator
 from functools import lru_cache
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, Callable
 
 import mxnet as mx
 from mxnet.gluon import Block, Parameter
@@ -18,18 +20,27 @@ from .graph_cache import GraphCache
 
 # They lead out of the network, or are left out of its copies.
 _BOOKKEEPING = ("_scope", "_params", "_cached_op_args", "_forward_hooks", "_forward_pre_hooks")
+_NEVER_IN_A_FORWARD_PASS = ("__init__", "__post_init__", "__new__", "__repr__", "__str__")
 _LEAVES = (ModuleType, type, Parameter, mx.nd.NDArray, mx.sym.Symbol)
 
 
 def reachable(start: Any, parts: Collection[int]) -> Iterator[Any]:
     """All that running `start` could use. `parts` are the ids of a network's blocks and arrays."""
     seen, pending = {}, [start]
+    # A member of a class counts once some code that may run mentions its name.
+    classes: set[type] = set()
+    names = {"forward", "hybrid_forward"}
     while pending:
         value = pending.pop()
         if id(value) not in seen:
             seen[id(value)] = value
             yield value
             pending += _referents(value, parts)
+            classes.add(value if issubclass(type(value), type) else type(value))
+            if type(value) is FunctionType:
+                names |= _names(value.__code__)
+        if not pending:
+            pending = [x for kind in classes for x in _members(kind, names) if id(x) not in seen]
 
 
 def _referents(value: Any, parts: Collection[int]) -> list[Any]:
@@ -42,26 +53,33 @@ def _referents(value: Any, parts: Collection[int]) -> list[Any]:
         return [*used, value.__defaults__, value.__kwdefaults__]
     if isinstance(value, Block):
         skipped = (*_BOOKKEEPING, *GraphCache.shadows(value))
-        attributes = [x for name, x in vars(value).items() if name not in skipped]
-        return attributes + _forward_methods(type(value))
+        return [x for name, x in vars(value).items() if name not in skipped]
     return [] if isinstance(value, _LEAVES) else gc.get_referents(value)
 
 
-def _forward_methods(kind: type) -> list[FunctionType]:
-    """The methods that a forward pass may run, apart from Gluon's own."""
-    classes = [base for base in kind.__mro__ if not _is_library(base.__module__)]
-    names, methods = ["forward", "hybrid_forward"], []
-    for name in names:
-        for method in (vars(base).get(name) for base in classes):
-            if isinstance(method, FunctionType):
-                methods.append(method)
-                names += set(method.__code__.co_names) - set(names)
-    return methods
+def _members(kind: type, names: set[str]) -> Iterator[Any]:
+    """The methods, properties and values of a user's class that code with `names` may use."""
+    for base in kind.__mro__:
+        if not _is_library(base.__module__):
+            for name, member in vars(base).items():
+                is_operator = name.startswith("__") and type(member) is FunctionType
+                if (name in names or is_operator) and name not in _NEVER_IN_A_FORWARD_PASS:
+                    yield member
+
+
+@lru_cache(maxsize=1024)
+def _names(code: CodeType) -> set[str]:
+    """The attributes that the code may read. A string may be meant for `getattr`."""
+    names = {*code.co_names, *(x for x in code.co_consts if isinstance(x, str))}
+    return names.union(*(_names(x) for x in code.co_consts if isinstance(x, CodeType)))
 
 
 def _is_library(module: str) -> bool:
+    """Whether it is ours, MXNet's, NumPy's or Python's, whose code cannot name a user's layer."""
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    is_pythons = file.startswith(os.path.dirname(os.__file__)) and "-packages" not in file
     is_ours = module.startswith("gluon_noisy.")
-    return is_ours or module.partition(".")[0] in ("mxnet", "numpy")
+    return is_pythons or is_ours or module.partition(".")[0] in ("mxnet", "numpy")
 
 
 def _variables(function: FunctionType, parts: Collection[int]) -> Iterator[tuple[str, Any, Any]]:
@@ -71,8 +89,8 @@ def _variables(function: FunctionType, parts: Collection[int]) -> Iterator[tuple
         scopes["LOAD_GLOBAL"] = function.__globals__
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
         scopes["LOAD_DEREF"] |= dict(zip([name], gc.get_referents(cell)))  # a cell may be empty
-    for operation, name, *attributes in _loads(function.__code__):
-        if name in scopes[operation]:
+    for operation, name, *attributes in _accesses(function.__code__):
+        if name in scopes.get(operation, ()):
             end = value = scopes[operation][name]
             for attribute in attributes:
                 if id(end) in parts or attribute not in getattr(end, "__dict__", ()):
@@ -82,19 +100,50 @@ def _variables(function: FunctionType, parts: Collection[int]) -> Iterator[tuple
 
 
 @lru_cache(maxsize=1024)
-def _loads(code: CodeType) -> list[list[str]]:
-    """``self.a.b`` in a closure is ``["LOAD_DEREF", "self", "a", "b"]``."""
-    loads: list[list[str]] = []
-    load: list[str] = []
+def _accesses(code: CodeType) -> list[list[str]]:
+    """Of outer variables: ``self.a.b`` in a closure is ``["LOAD_DEREF", "self", "a", "b"]``."""
+    accesses: list[list[str]] = []
+    access: list[str] = []
     for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
-            loads.append(load := [instruction.opname, instruction.argval])
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "STORE_GLOBAL", "STORE_DEREF"):
+            access = [instruction.opname, instruction.argval]
+            accesses.append(access)
         elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            load.append(instruction.argval)
+            access.append(instruction.argval)
         else:
-            load = []
+            access = []
     inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    return loads + [load for constant in inner for load in _loads(constant)]
+    return accesses + [access for constant in inner for access in _accesses(constant)]
+
+
+def _uses(function: FunctionType, operation: str) -> dict[Any, str]:
+    """The name of each outer variable that it may "LOAD" or "STORE", by where that lives."""
+    cells = dict(zip(function.__code__.co_freevars, map(id, function.__closure__ or ())))
+    uses: dict[Any, str] = {}
+    for kind, name, *_ in _accesses(function.__code__):
+        if kind == f"{operation}_GLOBAL":
+            uses[id(function.__globals__), name] = name
+        elif kind == f"{operation}_DEREF" and name in cells:
+            uses[cells[name]] = name
+    return uses
+
+
+def _check_no_shared_variable(
+    functions: list[FunctionType], leads_in: Callable[[Any], bool]
+) -> None:
+    """A twin has variables of its own, so what one function assigns might not reach another."""
+    for writer in functions:
+        for place, name in _uses(writer, "STORE").items():
+            # A twin reads its module's live globals, apart from those that lead to the network.
+            is_live = name not in writer.__code__.co_freevars and not leads_in(
+                writer.__globals__.get(name)
+            )
+            for reader in functions:
+                is_shared = reader is not writer and place in _uses(reader, "LOAD")
+                if is_shared and (leads_in(writer) or (leads_in(reader) and not is_live)):
+                    raise ValueError(
+                        f"{writer.__name__} and {reader.__name__} share the variable {name!r}"
+                    )
 
 
 class _Globals(dict):
@@ -118,6 +167,7 @@ def deepcopy_with_functions(net: Block, parts: Collection[int], memo: dict[int, 
     # Through a proxy, `deepcopy` would make a second copy of a block.
     memo.update({id(x): x for x in found if type(x) in weakref.ProxyTypes})
     functions = [x for x in found if type(x) is FunctionType and leads_in(x)]
+    _check_no_shared_variable([x for x in found if type(x) is FunctionType], leads_in)
     for function in functions:  # empty at first, since they may refer to each other
         cells = tuple(CellType(*gc.get_referents(cell)) for cell in function.__closure__ or ())
         scope = _Globals(function.__globals__)
