@@ -40,17 +40,18 @@ def count_rows(seed: Seed, rows: int | None) -> int | None:
     return len(seed)
 
 
-def check_factorised(layers: Iterable[Noisy], rows: int | None) -> None:
+def check_factorised(layers: Iterable[Noisy], feature: str = "a list of seeds or rows=") -> None:
     for layer in layers:
-        if rows is not None and not layer._spec.factorised:
+        if not layer._spec.factorised:
             raise ValueError(
-                f"a list of seeds or rows= needs factorised noise, but {layer.name} has "
-                "independent noise: build it with noisy_distribution='factorised'"
+                f"{feature} needs factorised noise, but {layer.name} has independent noise: "
+                "build it with noisy_distribution='factorised'"
             )
 
 
 def hold(layers: list[Noisy], seed: Seed, rows: int | None, scale: float) -> dict[Noisy, Mode]:
-    check_factorised(layers, rows)
+    if rows:
+        check_factorised(layers)
     drawer = _drawer(seed)
     return {x: _mode(x, drawer(x._spec, *_placement(x), rows), rows, scale) for x in layers}
 
@@ -59,8 +60,10 @@ def resample(
     held: dict[Noisy, Mode], seed: Seed, mask: Any, scale: float | None
 ) -> dict[Noisy, Mode]:
     """The modes that replace `held`."""
-    rows = len(seed) if isinstance(seed, list) else None
-    check_factorised(held, rows)
+    rows = None
+    if isinstance(seed, list):
+        check_factorised(held)
+        rows = len(seed)
     if mask is None:
         drawer = _drawer(seed)
         draws = {x: drawer(x._spec, *_placement(x), rows or old.rows) for x, old in held.items()}

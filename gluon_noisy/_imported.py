@@ -30,7 +30,7 @@ def check_imported_noise(blocks: Mapping[str, Block], wanted: str) -> None:
 
 
 def _noise_in(graph: dict[str, Any]) -> set[str]:
-    nodes = list(_nodes(graph))
+    nodes = list(graph_nodes(graph))
     variables = [node["name"] for node in nodes if node["op"] == "null"]
     if not any(name.endswith("_sigma") for name in variables):
         return set()
@@ -43,8 +43,9 @@ def _noise_in(graph: dict[str, Any]) -> set[str]:
     return {mode for mode in found if found[mode]}
 
 
-def _nodes(graph: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def graph_nodes(graph: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The nodes of a symbol's JSON, with those inside its control flow."""
     for node in graph["nodes"]:
         yield node
         for subgraph in node.get("subgraphs", ()):
-            yield from _nodes(subgraph)
+            yield from graph_nodes(subgraph)

@@ -88,7 +88,9 @@ def hold_noise(
     """
     checked_seed, scale = _held.check_seed(seed), check_non_negative("scale", scale)
     rows = _held.count_rows(checked_seed, rows)
-    _held.check_factorised(_layers(net, "held"), rows)
+    layers = _layers(net, "held")  # a bad network fails here, not on entry
+    if rows:
+        _held.check_factorised(layers)
 
     def new_modes() -> dict[Noisy, Mode]:
         _refuse_inside_a_trace("hold_noise")

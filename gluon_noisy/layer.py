@@ -17,7 +17,7 @@ from ._noise.choice import choose
 from ._noise.draws import draw_arrays
 from ._noise.formulas import Plan, Weights
 from ._noise.laws import Draw, Shape, Spec, Tensor
-from ._noise.modes import Mode, Modes
+from ._noise.modes import LOCK, Mode, Modes
 from ._noise.samplers import Sampler
 
 _ACTIVATIONS = (None, "relu", "sigmoid", "softrelu", "softsign", "tanh")
@@ -127,7 +127,9 @@ class Noisy(NoisyBlock):
         return y if self.act is None else self.act(y)
 
     def _plan_and_noise(self, x: mx.nd.NDArray) -> tuple[Plan, Draw | Sampler]:
-        mode, shape, dtype = self._modes.current, x.shape, self.weight.dtype
+        with LOCK:  # a trace or an export in another thread may have switched it for a moment
+            mode = self._modes.current
+        shape, dtype = x.shape, self.weight.dtype
         self._check_input(shape, mode)
         plan = choose(self._spec, dtype, mode, shape, mx.autograd.is_recording(), eager=True)
         if plan.source == "held":

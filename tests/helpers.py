@@ -1,6 +1,7 @@
 """Networks for the tests, and the mathematics stated in NumPy alone."""
 
 import csv
+import importlib.util
 import math
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import mxnet as mx
 import numpy as np
+import pytest
 from mxnet.gluon import nn
 
 from gluon_noisy import Noisy, hold_noise, no_noise
@@ -20,6 +22,7 @@ EXECUTIONS = {
     "hybridized": {},
     "static": {"static_alloc": True, "static_shape": True},
 }
+needs_onnx = pytest.mark.skipif(not importlib.util.find_spec("onnx"), reason="needs onnx")
 FACTOR_VARIANCE = np.sqrt(2 / np.pi)
 # Settings with which the agents solve the toy environments in a second or two.
 QUICK = {

@@ -1,4 +1,3 @@
-import importlib.util
 import json
 import os
 import resource
@@ -33,6 +32,7 @@ from helpers import (
     execute,
     imported,
     layer,
+    needs_onnx,
     noise_mode,
     output_variance,
     randomise,
@@ -42,7 +42,6 @@ from helpers import (
 )
 
 X = batch(2, 4)
-needs_onnx = pytest.mark.skipif(not importlib.util.find_spec("onnx"), reason="needs onnx")
 
 
 class Dueling(nn.HybridBlock):

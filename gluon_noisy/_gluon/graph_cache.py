@@ -69,14 +69,18 @@ def symbolic_plan(layer: Layer, x: mx.sym.Symbol) -> tuple[Plan, Draw | Sampler]
     if tracing := current_trace():
         block, args = tracing
         return GraphCache.of(block).join_trace(layer, args).plan_and_noise(layer, x)
-    mode = layer._modes.current
-    if mode.kind == "held":
+    with LOCK:
+        mode, held = layer._modes.current, layer._modes.held
+    takes_noise = held is not None and bool(held.symbols)  # such an export is for serving alone
+    plan = choose(layer._spec, layer.weight.dtype, mode, None, training=not takes_noise)
+    if mode.kind != "held":
+        return plan, drawn_in_graph(plan, Sampler(mx.sym))
+    if not takes_noise:
         raise ValueError(
             "a bare Symbol cannot carry held noise: "
             "hybridize the network, or use export(net, path, example, noise='held')"
         )
-    plan = choose(layer._spec, layer.weight.dtype, mode, None, training=True)
-    return plan, drawn_in_graph(plan, Sampler(mx.sym))
+    return plan, mode.symbols
 
 
 def _arrays_and_nesting(args: Sequence[Any]) -> tuple[Sequence[NDArray], str]:

@@ -50,9 +50,14 @@ def make_draw(
     if not spec.factorised:
         return tuple(normal(shape) for shape in shapes)
     batch = shapes[0][:-1]
-    factors = signed_sqrt(F, normal((*batch, spec.in_units + spec.units)), dtype)
+    return factors(F, spec, dtype, normal((*batch, spec.in_units + spec.units)))
+
+
+def factors(F: Any, spec: Spec, dtype: Any, normals: Tensor) -> Draw:
+    """The factorised draw for p + q normal numbers along the last axis: the inputs' come first."""
+    both = signed_sqrt(F, normals, dtype)
     bounds = (0, spec.in_units), (spec.in_units, None)
-    return tuple(F.slice_axis(factors, len(batch), begin, end) for begin, end in bounds)
+    return tuple(F.slice_axis(both, -1, begin, end) for begin, end in bounds)
 
 
 def scaled(spec: Spec, draw: Draw, scale: float) -> Draw:

@@ -29,11 +29,13 @@ class Mode:
         rows: int | None = None,
         scale: float = 1.0,
         unscaled: Draw = (),
+        symbols: Draw = (),
     ) -> None:
         self.kind = kind
         self.rows = rows
         self.scale = scale  # already in the draw
         self.unscaled = unscaled  # for the rows that a new scale must not draw again
+        self.symbols = symbols  # in place of the draw, while a graph that takes it is exported
         self._draw = draw
         self._copies: dict[tuple[mx.Context, Any], Draw] = {}
 

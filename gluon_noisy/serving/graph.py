@@ -1,122 +1,85 @@
-"""Tracing a network into a graph of stock operators."""
+"""A graph of stock operators with its weights, and whether other outputs agree with its own."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import json
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import mxnet as mx
 import numpy as np
-from mxnet.gluon import Block
-from mxnet.gluon.parameter import DeferredInitializationError
 
-from .._checks import check_initialised
-from .._gluon import blocks, copying
-from .._imported import check_imported_noise
-from ..convert import copy_with, dense_copy
-from ..layer import blocks_by_path
+from .._imported import graph_nodes
+
+Arrays = dict[str, mx.nd.NDArray]
+
+_RANDOM_OPERATOR = re.compile(
+    "random|_sample_|shuffle|^Custom$|_npi_(bernoulli|choice|exponential|gamma|gumbel|laplace"
+    "|logistic|multinomial|normal|pareto|powerd|rayleigh|uniform|weibull)"
+)
+_NUDGES = 8
 
 
 class Graph(NamedTuple):
     symbol: mx.sym.Symbol
     input_names: list[str]  # of every array in the example
-    inputs: dict[str, mx.nd.NDArray]  # those that the graph reads
-    parameters: dict[str, mx.nd.NDArray]
+    inputs: Arrays  # those that the graph reads
+    parameters: Arrays
+    ctx: mx.Context = mx.cpu()  # where it runs
 
-    def run(self, inputs: dict[str, mx.nd.NDArray]) -> list[np.ndarray]:
-        """The outputs, computed on the CPU."""
-        arrays = self.parameters | {name: x.as_in_context(mx.cpu()) for name, x in inputs.items()}
+    def run(self, inputs: Arrays) -> list[np.ndarray]:
+        arrays = self.parameters | inputs
+        operands = [arrays[name].as_in_context(self.ctx) for name in self.symbol.list_inputs()]
+        # Without BlockGrad, MXNet would refuse an operator that has no gradient.
+        symbol = mx.sym.Group([mx.sym.BlockGrad(x) for x in self.symbol])
         with mx.autograd.pause():
-            outputs = mx.nd.CachedOp(self.symbol)(*map(arrays.get, self.symbol.list_inputs()))
+            outputs = mx.nd.CachedOp(symbol)(*operands)
         return [x.asnumpy() for x in (outputs if isinstance(outputs, list) else [outputs])]
 
-
-def trace(net: Block, example: Any, noise: str) -> Graph:
-    check_imported_noise(blocks_by_path(net), noise)
-    arguments = _as_arrays(example if isinstance(example, (tuple, list)) else [example], net)
-    _finish_deferred_shapes(net, arguments)
-    view = copying.view_parameter
-    twin = copy_with(net, [], duplicate=view) if noise == "fresh" else dense_copy(net, noise, view)
-    twin.apply(copying.drop_hooks)
-
-    arrays, layout = blocks.flatten(arguments)
-    inputs = dict(zip(blocks.input_names(len(arrays)), (x.as_nd_ndarray() for x in arrays)))
-    variables = [mx.sym.var(name) for name in inputs]
-    if mx.util.is_np_array():
-        variables = [x.as_np_ndarray() for x in variables]
-    try:
-        with mx.autograd.pause():  # a forward pass may ask whether it is training
-            outputs, _ = blocks.flatten(twin(*blocks.regroup(variables, layout)))
-        owned = twin.collect_params()
-    except (TypeError, AttributeError, AssertionError, NotImplementedError) as error:
-        raise ValueError(
-            f"net cannot be traced with the {len(arguments)} input(s) in example; it must take "
-            f"that many, and be made of HybridBlocks that would hybridize: {error}"
-        ) from error
-    symbol = mx.sym.Group([x.as_nd_ndarray() for x in outputs])
-
-    used = set(symbol.list_inputs())
-    if unknown := used - inputs.keys() - owned.keys():
-        raise ValueError(
-            f"net uses {', '.join(sorted(unknown))}, which it does not own: make the block that "
-            "does an attribute of a block in net"
+    def may_be_random(self) -> bool:
+        return any(
+            _RANDOM_OPERATOR.search(node["op"]) or node.get("attrs", {}).get("mode") == "always"
+            for node in graph_nodes(json.loads(self.symbol.tojson()))
         )
-    names, inputs = list(inputs), {name: x for name, x in inputs.items() if name in used}
-    parameters = {
-        p.name: blocks.mean_over_contexts(p).as_nd_ndarray()
-        for p in owned.values()
-        if p.name in used
-    }
-    graph = Graph(symbol, names, inputs, parameters)
-    _check_shapes(graph)
-    return graph
+
+    def agrees(
+        self, inputs: Arrays, outputs: Sequence[np.ndarray], others: Sequence[np.ndarray]
+    ) -> bool:
+        """Whether `others` equal `outputs`, which this graph gave for `inputs`, up to rounding.
+
+        Each value has its own tolerance, so that a masked action's -1e9 hides no fault elsewhere.
+        A value may also differ by as much as it moves when the weights are nudged.
+        """
+        # Without NumPy's semantics, MXNet gives a scalar the shape (1,).
+        if [x.shape or (1,) for x in outputs] != [x.shape or (1,) for x in others]:
+            return False
+        values, others_values = _joined(outputs), _joined(others)
+        tolerance = np.concatenate([_least_tolerance(_joined([x])) for x in outputs])
+        rng = np.random.default_rng(0)
+        for _ in range(_NUDGES):
+            if np.isclose(others_values, values, 0, tolerance, equal_nan=True).all():
+                return True
+            with np.errstate(invalid="ignore"):
+                moved = np.abs(_joined(self._nudged(rng).run(inputs)) - values)
+            tolerance = np.maximum(tolerance, np.where(np.isfinite(moved), moved, 0))
+        return False
+
+    def _nudged(self, rng: np.random.Generator) -> Graph:
+        share = 1e-2 if self.ctx.device_type == "gpu" else 1e-4  # a GPU may multiply in TF32
+        parameters = {}
+        for name, parameter in self.parameters.items():
+            value = parameter.asnumpy()
+            nudged = value * (1 + share * rng.standard_normal(value.shape, dtype=np.float32))
+            is_whole = value == np.round(value)  # it may be an index or a mask
+            parameters[name] = mx.nd.array(np.where(is_whole, value, nudged), self.ctx, value.dtype)
+        return self._replace(parameters=parameters)
 
 
-def _check_shapes(graph: Graph) -> None:
-    try:
-        nodes = graph.symbol.get_internals()
-        shapes = nodes.infer_shape_partial(**{k: x.shape for k, x in graph.inputs.items()})[1]
-    except mx.MXNetError as error:
-        raise ValueError(f"example does not fit net: {error}") from None
-    # Where shapes depend on the data, only a run can show that MXNet finds them all.
-    if not all(shape and min(shape) > 0 for shape in shapes):
-        try:
-            graph.run(graph.inputs)
-        except mx.MXNetError as error:
-            raise ValueError(
-                "net fails on example as one graph, as it would if it were hybridized. A recurrent "
-                f"layer beside while_loop or cond needs its states as inputs. MXNet says: {error}"
-            ) from None
+def _joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate([x.ravel() for x in arrays]).astype(np.float64)
 
 
-def _as_arrays(example: Any, net: Block) -> Any:
-    if isinstance(example, (tuple, list)):
-        return [_as_arrays(x, net) for x in example]
-    if isinstance(example, mx.nd.NDArray):
-        return example
-    if not isinstance(example, np.ndarray):
-        raise TypeError(
-            "example must be an MXNet or NumPy array, or a tuple of them for several inputs, "
-            f"got {type(example).__name__}"
-        )
-    # NumPy's default float64 stands for whichever float type the network has.
-    dtypes = [p.dtype for p in net.collect_params().values()]
-    dtype = dtypes[0] if dtypes and example.dtype == np.float64 else example.dtype
-    array = mx.nd.array(example, dtype=dtype)
-    return array.as_np_ndarray() if mx.util.is_np_array() else array
-
-
-def _finish_deferred_shapes(net: Block, arguments: list[Any]) -> None:
-    """Do what the first call would do, so that `net` and its export have the same weights."""
-    deferred = []
-    for parameter in net.collect_params().values():
-        try:
-            parameter.list_data()
-        except DeferredInitializationError:
-            deferred.append(parameter)
-        except RuntimeError:
-            check_initialised([parameter])
-    if deferred:
-        arrays, layout = blocks.flatten(arguments)
-        ctx = deferred[0].list_ctx()[0]
-        with mx.autograd.pause():
-            net(*blocks.regroup([x.as_in_context(ctx) for x in arrays], layout))
+def _least_tolerance(output: np.ndarray) -> np.ndarray:
+    sizes = np.where(np.isfinite(output), np.abs(output), 0)
+    return 1e-5 * sizes + np.clip(1e-3 * sizes.max(initial=0), 1e-6, 1e-4)

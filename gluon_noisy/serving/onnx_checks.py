@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from typing import Callable
 
 import mxnet as mx
 import numpy as np
@@ -43,8 +44,9 @@ def check_agreement(file: str, graph: Graph, batch_axes: BatchAxes) -> None:
 
     for label, inputs in _trials(graph, batch_axes):
         label += f" of shape {', '.join(str(x.shape) for x in inputs.values())}"
+        arrays = {name: mx.nd.array(x, mx.cpu(), x.dtype) for name, x in inputs.items()}
         try:
-            expected = graph.run({k: mx.nd.array(x, mx.cpu(), x.dtype) for k, x in inputs.items()})
+            expected = graph.run(arrays)
         except mx.MXNetError as error:
             raise ValueError(
                 f"net fails on {label}: batch_axis must give the batch axis of each input, or None "
@@ -56,7 +58,7 @@ def check_agreement(file: str, graph: Graph, batch_axes: BatchAxes) -> None:
             raise ValueError(
                 f"onnxruntime fails on {label}. Check batch_axis, or use export: {error}"
             ) from None
-        if not all(map(_agree, served, expected)):
+        if graph.may_be_random() or not graph.agrees(arrays, expected, served):
             raise ValueError(
                 f"onnxruntime and MXNet disagree on {label}: net has a random operator, or one "
                 "that MXNet converts wrongly. Replace that operator, or use export"
@@ -67,19 +69,13 @@ def _cause(error: mx.MXNetError) -> str:
     return str(error).strip().splitlines()[-1]
 
 
-def _agree(actual: np.ndarray, expected: np.ndarray) -> bool:
-    if actual.shape != expected.shape:
-        return False
-    tolerance = 1e-3 * np.abs(expected[np.isfinite(expected)]).max(initial=1e-3)
-    return np.allclose(actual, expected, atol=tolerance, equal_nan=True)
-
-
 def _trials(graph: Graph, batch_axes: BatchAxes) -> Iterator[tuple[str, _Arrays]]:
     """The example, then seeded random values like it: in its own batch size, in 1, and in more."""
     example = {name: x.asnumpy() for name, x in graph.inputs.items()}
     yield "example", example
     rng, indices = np.random.default_rng(0), _index_inputs(graph.symbol)
-    for resize in (lambda size: size, lambda _: 1, lambda size: size + 3):
+
+    def random_inputs(resize: Callable[[int], int]) -> _Arrays:
         inputs = {}
         for name, x in example.items():
             axis = batch_axes[name]
@@ -91,7 +87,22 @@ def _trials(graph: Graph, batch_axes: BatchAxes) -> Iterator[tuple[str, _Arrays]
                 is_positive = example[name].min() >= 0 and example[name].any()
                 x = (np.abs(values) if is_positive else values).astype(x.dtype)
             inputs[name] = x
-        yield "random inputs", inputs
+        return inputs
+
+    for resize in (lambda size: size, lambda _: 1, lambda size: size + 3):
+        yield "random inputs", random_inputs(resize)
+    if len(example) > 1:
+        yield from _one_random_input(example, random_inputs(lambda size: size), indices)
+
+
+def _one_random_input(
+    example: _Arrays, random: _Arrays, indices: set[str]
+) -> Iterator[tuple[str, _Arrays]]:
+    """A random mask would swamp every output. So the other inputs are the example's, or ones."""
+    ones = {name: x if name in indices else np.ones_like(x) for name, x in example.items()}
+    for name, x in random.items():
+        for others in (example, ones):
+            yield "random inputs", others | {name: x}
 
 
 def _index_inputs(symbol: mx.sym.Symbol) -> set[str]:

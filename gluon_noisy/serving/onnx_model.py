@@ -75,6 +75,8 @@ def _renumbered(symbol: mx.sym.Symbol) -> mx.sym.Symbol:
     for index, node in enumerate(graph["nodes"]):
         if node["op"] != "null":
             node["name"] = f"n{index}_{node['name']}_"
+        if node["op"] == "rsqrt":  # which has no converter
+            node.update(op="_power_scalar", attrs={"scalar": "-0.5"})
     return mx.sym.load_json(json.dumps(graph))
 
 
