@@ -60,22 +60,29 @@ def resample(
     held: dict[Noisy, Mode], seed: Seed, mask: Any, scale: float | None
 ) -> dict[Noisy, Mode]:
     """The modes that replace `held`."""
-    rows = None
     if isinstance(seed, list):
         check_factorised(held)
-        rows = len(seed)
-    if mask is None:
-        drawer = _drawer(seed)
-        draws = {x: drawer(x._spec, *_placement(x), rows or old.rows) for x, old in held.items()}
-    else:
-        indices = _masked_indices(mask, held)
-        rows = count_rows(seed, len(mask))
-        if not indices.size and scale is None:
-            return {}
-        with mx.autograd.pause():
-            draws = _with_new_rows(held, seed, indices)
+    if mask is not None:
+        return _resample_rows(held, seed, mask, scale)
+    drawer, modes = _drawer(seed), {}
+    for layer, old in held.items():
+        rows = len(seed) if isinstance(seed, list) else old.rows
+        draw = drawer(layer._spec, *_placement(layer), rows)
+        modes[layer] = _mode(layer, draw, rows, old.scale if scale is None else scale)
+    return modes
+
+
+def _resample_rows(
+    held: dict[Noisy, Mode], seed: Seed, mask: Any, scale: float | None
+) -> dict[Noisy, Mode]:
+    indices = _masked_indices(mask, held)
+    rows = count_rows(seed, len(mask))
+    if not indices.size and scale is None:
+        return {}
+    with mx.autograd.pause():
+        draws = _with_new_rows(held, seed, indices)
     return {
-        layer: _mode(layer, draws[layer], rows or old.rows, old.scale if scale is None else scale)
+        layer: _mode(layer, draws[layer], rows, old.scale if scale is None else scale)
         for layer, old in held.items()
     }
 
@@ -91,7 +98,7 @@ def _placement(layer: Noisy) -> tuple[Any, mx.Context]:
 
 
 def _mode(layer: Noisy, draw: Draw, rows: int | None, scale: float) -> Mode:
-    return Mode("held", scaled(layer._spec, draw, scale), rows, scale, unscaled=draw)
+    return Mode("held", scaled(layer._spec, draw, scale), rows, scale, draw)
 
 
 def _with_new_rows(held: dict[Noisy, Mode], seed: Seed, indices: np.ndarray) -> dict[Noisy, Draw]:

@@ -16,7 +16,7 @@ from ._checks import check_initialised, check_non_negative
 from ._gluon.stack import current_trace
 from ._imported import check_imported_noise
 from ._noise.modes import FRESH, LOCK, OFF, Mode
-from .layer import Noisy, blocks_by_path, noisy_layers
+from .layer import Noisy, blocks_by_path
 
 Seeds = Union[int, Sequence[int], np.ndarray, mx.nd.NDArray]
 
@@ -117,10 +117,11 @@ def resample_noise(
     _refuse_inside_a_trace("resample_noise")
     checked_seed = _held.check_seed(seed)
     scale = None if scale is None else check_non_negative("scale", scale)
-    layers = noisy_layers(net).values()
+    held, owners = {}, {}
     with LOCK:
-        held = {x: x._modes.current for x in layers if x._modes.current.kind == "held"}
-        owners = {layer: layer._modes.owner() for layer in held}
+        for block in blocks_by_path(net).values():
+            if isinstance(block, Noisy) and block._modes.current.kind == "held":
+                held[block], owners[block] = block._modes.current, block._modes.owner()
     if not held:
         _layers(net, "held")  # it may name a deeper cause
         raise ValueError("resample_noise needs held noise: call it inside `with hold_noise(net):`")

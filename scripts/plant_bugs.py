@@ -11,11 +11,12 @@ ROOT = Path(__file__).parent.parent
 
 LAWS, FORMULAS, CHOICE, MODES = (f"_noise/{x}" for x in ("laws", "formulas", "choice", "modes"))
 CACHE, STREAMS, ONNX = "_gluon/graph_cache", "_noise/streams", "serving/onnx_checks"
+SAMPLERS, TRACING = "_noise/samplers", "serving/tracing"
 
 # For each test file, the bugs that it must catch: (what goes wrong, module, right code, wrong code)
 BUGS = {
     "noise": [
-        ("noise of scale 0.9", LAWS, "scale=1.0", "scale=0.9"),
+        ("noise of scale 0.9", SAMPLERS, "scale=1.0", "scale=0.9"),
         ("no f", LAWS, "return x * F.rsqrt(F.abs(x) + tiny(dtype))", "return x"),
         ("shared input and output factors", LAWS, "(spec.in_units, None)", "(0, spec.units)"),
     ],
@@ -23,7 +24,7 @@ BUGS = {
         ("recordings share held arrays", MODES, "draw[index].detach()", "draw[index]"),
         ("a stale graph", CACHE, "(mode.kind, mode.rows,", "(None, mode.rows,"),
         ("leaving a block forgets the outer mode", MODES, ".pop(owner, None)", ".clear()"),
-        ("a mask picks the other rows", "control", "flatnonzero(mask)", "flatnonzero(mask == 0)"),
+        ("a mask picks the other rows", "_held", "flatnonzero(mask)", "flatnonzero(mask == 0)"),
     ],
     "conformance": [
         ("σ reads μ's gradient array", FORMULAS, "broadcast_add(F.elem", "elemwise_add(F.elem"),
@@ -38,6 +39,12 @@ BUGS = {
     ],
     "formulas": [
         ("NaN gradient at a zero row", FORMULAS, "variance + tiny(wide)", "variance"),
+        (
+            "half-precision x under AMP",
+            FORMULAS,
+            "F.cast(_features_last(F, plan, x), wide)",
+            "widened(_features_last(F, plan, x))",
+        ),
         ("no σ gradient under no_noise", FORMULAS, "if not plan.training:", "if True:"),
     ],
     "graphs": [("exports freeze weight noise", FORMULAS, "if not plan.portable:", "if True:")],
@@ -65,8 +72,56 @@ BUGS = {
             "pass",
         ),
         ("a copy keeps the original's closures", "_gluon/references", "leads_in(x)]", "False]"),
+        (
+            "a copy overlooks properties",
+            "_gluon/references",
+            "names |= _names(value.__code__)",
+            "pass",
+        ),
     ],
-    "export": [("ONNX sees the example alone", ONNX, 'yield "random inputs", inputs', "pass")],
+    "export": [
+        (
+            "ONNX sees the example alone",
+            ONNX,
+            'yield "random inputs", random_inputs(resize)',
+            "pass",
+        )
+    ],
+    "export_checks": [
+        ("an export is never run", TRACING, "check_same_outputs(compared, net, arguments)", "pass"),
+        ("the largest output sets the tolerance", "serving/graph", "1e-6, 1e-4)", "1e-6, None)"),
+        ("a random mask hides ONNX's faults", ONNX, "len(example) > 1", "False"),
+    ],
+    "noise_input": [
+        (
+            "layers share their columns",
+            "serving/noise_input",
+            "columns = noise.slice_axis(1, start, end if end < width else None)",
+            "columns = noise.slice_axis(1, 0, end - start)",
+        )
+    ],
+    "generated": [
+        ("branches draw depth first", SAMPLERS, "run_after(sample, self._last)", "pass"),
+        ("a dropped output draws nothing", SAMPLERS, "run_after(first, self._last)", "pass"),
+    ],
+    "wide": [
+        ("a seed leaves NumPy's bits alone", STREAMS, "True, None", "True, _thread.bits"),
+        ("half of the angles", "_noise/box_muller", "np.pi * 2.0**-31", "np.pi * 2.0**-32"),
+    ],
+    "seeds_and_scales": [
+        (
+            "a scale reaches both factors",
+            LAWS,
+            "draw[0], draw[1] * scale",
+            "draw[0] * scale, draw[1] * scale",
+        ),
+        (
+            "rows take sorted seeds",
+            "_noise/draws",
+            "enumerate(dict.fromkeys(seeds))",
+            "enumerate(sorted(set(seeds)))",
+        ),
+    ],
     "article": [
         ("the article's factorised bias σ", "article", "math.sqrt(_ARTICLE_NOISE_SCALE)", "0.1")
     ],
