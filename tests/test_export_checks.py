@@ -93,6 +93,12 @@ def test_an_operator_with_no_gradient_exports(tmp_path):
     assert symbol.infer_shape(data=X.shape)[1] == [(3,)]
 
 
+def test_a_network_that_takes_symbols_alone_exports(tmp_path):
+    net = Program(lambda F, n, x: mx.sym.relu(n(x)), layer("factorised"))
+    block = imported(export(net, tmp_path / "net", X))
+    assert_close(block(X), to_dense(net.body)(X).relu())
+
+
 def test_a_float16_network_exports_on_a_cpu(tmp_path):
     files = export(layer("factorised", dtype="float16"), tmp_path / "net", X.astype("float16"))
     assert {x.dtype for x in mx.nd.load(files[1]).values()} == {np.float16}
