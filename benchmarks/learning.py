@@ -18,11 +18,11 @@ from statistics import median
 import mxnet as mx
 from trials import ROOT, Job, Result, kept, measure, print_table
 
-from gluon_noisy.agents import dqn
-from gluon_noisy.agents.environments import make_env
+from gluon_noisy.agents.envs.environments import make_env
+from gluon_noisy.agents.learning import dqn
+from gluon_noisy.agents.learning.state import RunState
 from gluon_noisy.agents.networks import new_network
 from gluon_noisy.agents.settings import Settings
-from gluon_noisy.agents.state import RunState
 
 # Within RL Zoo's budgets, which are in sb3.py.
 STEPS = {

@@ -20,7 +20,7 @@ import gymnasium as gym
 import numpy as np
 
 from gluon_noisy.agents import evaluate, train
-from gluon_noisy.agents.folder import RunFolder
+from gluon_noisy.agents.run.folder import RunFolder
 
 ROOT = Path(__file__).parent.parent
 Job = dict[str, Any]  # the arguments of `train`, and `episodes` to score the exported policy

@@ -1,4 +1,4 @@
-"""The ``gluon-noisy`` command, and how it ends. `agents/command.py` has its arguments."""
+"""The ``gluon-noisy`` command, and how it ends. `agents/cli/command.py` has its arguments."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     before = signal.signal(signal.SIGTERM, stop)
     try:
-        from .agents import command
+        from .agents.cli import command
 
         options.update(vars(command.parser().parse_args(argv)))
         command.run(**options)

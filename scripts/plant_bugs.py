@@ -15,18 +15,18 @@ SAMPLERS, TRACING = "_noise/samplers", "serving/tracing"
 
 # For each test file, the bugs that it must catch: (what goes wrong, module, right code, wrong code)
 BUGS = {
-    "noise": [
+    "_noise/test_laws": [
         ("noise of scale 0.9", SAMPLERS, "scale=1.0", "scale=0.9"),
         ("no f", LAWS, "return x * F.rsqrt(F.abs(x) + tiny(dtype))", "return x"),
         ("shared input and output factors", LAWS, "(spec.in_units, None)", "(0, spec.units)"),
     ],
-    "control": [
+    "test_control": [
         ("recordings share held arrays", MODES, "draw[index].detach()", "draw[index]"),
         ("a stale graph", CACHE, "(mode.kind, mode.rows,", "(None, mode.rows,"),
         ("leaving a block forgets the outer mode", MODES, ".pop(owner, None)", ".clear()"),
         ("a mask picks the other rows", "_held", "flatnonzero(mask)", "flatnonzero(mask == 0)"),
     ],
-    "conformance": [
+    "test_conformance": [
         ("σ reads μ's gradient array", FORMULAS, "broadcast_add(F.elem", "elemwise_add(F.elem"),
         ("large batches take two products", CHOICE, "rows >= many", "False"),
         ("two rows get separate draws", CHOICE, "rows == 1", "rows in (1, 2)"),
@@ -37,7 +37,7 @@ BUGS = {
             "None or True",
         ),
     ],
-    "formulas": [
+    "_noise/test_formulas": [
         ("NaN gradient at a zero row", FORMULAS, "variance + tiny(wide)", "variance"),
         (
             "half-precision x under AMP",
@@ -47,8 +47,10 @@ BUGS = {
         ),
         ("no σ gradient under no_noise", FORMULAS, "if not plan.training:", "if True:"),
     ],
-    "graphs": [("exports freeze weight noise", FORMULAS, "if not plan.portable:", "if True:")],
-    "layer": [
+    "_gluon/test_graph_cache": [
+        ("exports freeze weight noise", FORMULAS, "if not plan.portable:", "if True:")
+    ],
+    "test_layer": [
         (
             "bias σ divided by √q",
             "layer",
@@ -56,15 +58,15 @@ BUGS = {
             "(units,), mx.init.Constant(0.5 / units**0.5))",
         )
     ],
-    "streams": [
+    "_noise/test_streams": [
         ("every thread has the same stream", STREAMS, "*_forks, next(_tickets))", "*_forks)"),
         ("threads share a static graph", CACHE, "current_thread() is self._owner and", ""),
     ],
-    "convert": [
+    "test_convert": [
         ("copies share storage", "_gluon/copying", "[array.copy() for", "[array.detach() for"),
         ("tied layers bake one draw", "convert", "owners[source] > 1", "False"),
     ],
-    "awkward": [
+    "_gluon/test_copying": [
         (
             "a copy is taken before BatchNorm is done",
             "convert",
@@ -79,7 +81,7 @@ BUGS = {
             "pass",
         ),
     ],
-    "export": [
+    "serving/test_exports": [
         (
             "ONNX sees the example alone",
             ONNX,
@@ -87,12 +89,12 @@ BUGS = {
             "pass",
         )
     ],
-    "export_checks": [
+    "serving/test_checks": [
         ("an export is never run", TRACING, "check_same_outputs(compared, net, arguments)", "pass"),
         ("the largest output sets the tolerance", "serving/graph", "1e-6, 1e-4)", "1e-6, None)"),
         ("a random mask hides ONNX's faults", ONNX, "len(example) > 1", "False"),
     ],
-    "noise_input": [
+    "serving/test_noise_input": [
         (
             "layers share their columns",
             "serving/noise_input",
@@ -100,15 +102,15 @@ BUGS = {
             "columns = noise.slice_axis(1, 0, end - start)",
         )
     ],
-    "generated": [
+    "generated/test_networks": [
         ("branches draw depth first", SAMPLERS, "run_after(sample, self._last)", "pass"),
         ("a dropped output draws nothing", SAMPLERS, "run_after(first, self._last)", "pass"),
     ],
-    "wide": [
+    "_noise/test_box_muller": [
         ("a seed leaves NumPy's bits alone", STREAMS, "True, None", "True, _thread.bits"),
         ("half of the angles", "_noise/box_muller", "np.pi * 2.0**-31", "np.pi * 2.0**-32"),
     ],
-    "seeds_and_scales": [
+    "test_held": [
         (
             "a scale reaches both factors",
             LAWS,
@@ -122,7 +124,7 @@ BUGS = {
             "enumerate(sorted(set(seeds)))",
         ),
     ],
-    "article": [
+    "test_article": [
         ("the article's factorised bias σ", "article", "math.sqrt(_ARTICLE_NOISE_SCALE)", "0.1")
     ],
 }
@@ -137,7 +139,7 @@ def first_failure(tests: str, module: str, right: str, wrong: str) -> str:
         source = file.read_text("utf-8")
         assert source.count(right) == 1, f"{module}.py no longer has {right!r} exactly once"
         file.write_text(source.replace(right, wrong), "utf-8")
-        command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", f"tests/test_{tests}.py"]
+        command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", f"tests/{tests}.py"]
         environment = {**os.environ, "PYTHONPATH": folder}  # for the tests' own subprocesses
         output = subprocess.run(
             command, cwd=folder, env=environment, capture_output=True, text=True

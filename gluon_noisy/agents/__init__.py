@@ -1,9 +1,9 @@
 """The paper's agents, written on gluon_noisy's public API. They need the ``agents`` extra."""
 
 try:
-    from .evaluation import evaluate
-    from .policy import load_policy
-    from .training import resume, train
+    from .run.evaluation import evaluate
+    from .run.policy import load_policy
+    from .run.training import resume, train
 except ModuleNotFoundError as error:
     raise ImportError(
         f"the agents need the agents extra ({error.name} is missing): "

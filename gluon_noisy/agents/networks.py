@@ -11,8 +11,8 @@ import numpy as np
 from mxnet.gluon import HybridBlock, nn
 
 from .. import Noisy
-from .coding import Coding
-from .environments import play
+from .envs.coding import Coding
+from .envs.environments import play
 from .settings import Settings
 
 STATIC = {"static_alloc": True, "static_shape": True}

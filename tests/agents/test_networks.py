@@ -2,7 +2,7 @@ import mxnet as mx
 import numpy as np
 
 from gluon_noisy import no_noise
-from gluon_noisy.agents.environments import make_env, play
+from gluon_noisy.agents.envs.environments import make_env, play
 from gluon_noisy.agents.networks import copy_weights, new_network
 from gluon_noisy.agents.settings import Settings
 

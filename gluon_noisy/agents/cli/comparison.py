@@ -1,0 +1,53 @@
+"""Several runs in one table."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from statistics import mean, stdev
+from typing import Any
+
+from scipy.special import stdtrit
+
+from ..run.folder import RunFolder
+
+Groups = dict[tuple[str, str], list[RunFolder]]
+
+
+def grouped(runs: Sequence[RunFolder]) -> Groups:
+    """The runs that differ only in seed, by environment and a label that tells the groups apart."""
+    settings = [asdict(run.read_settings()) for run in runs]
+    groups: Groups = {}
+    for run, own in zip(runs, settings):
+        names = [name for name in own if name not in ("env_id", "agent", "exploration", "seed")]
+        # Defaults follow the environment and the agent, so differences across those say nothing.
+        alike = [x for x in settings if all(x[k] == own[k] for k in own.keys() - {*names, "seed"})]
+        shown = [name for name in names if any(x[name] != own[name] for x in alike)]
+        label = ", ".join([own["agent"], own["exploration"], *(f"{k}={own[k]}" for k in shown)])
+        groups.setdefault((own["env_id"], label), []).append(run)
+    return groups
+
+
+def table(groups: Groups, returns: Mapping[RunFolder, dict[str, list[float]]]) -> str:
+    rows = [["environment", "settings", "runs", "noise off", "noise on"]]
+    for (env_id, label), runs in groups.items():
+        cells = [
+            _interval([mean(returns[run][noise]) for run in runs])
+            if noise in returns[runs[0]]
+            else ""
+            for noise in ("off", "on")
+        ]
+        rows.append([env_id, label, str(len(runs)), *cells])
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join([*lines, "Mean returns, with 95% intervals over the runs of a row."])
+
+
+def _interval(means: list[Any]) -> str:
+    """Student's t, which stays honest for two or three runs."""
+    centre, n = mean(means), len(means)
+    if n == 1:
+        return f"{centre:.2f}"
+    half = stdtrit(n - 1, 0.975) * stdev(means) / math.sqrt(n)
+    return f"{centre:.2f} ({centre - half:.2f} to {centre + half:.2f})"

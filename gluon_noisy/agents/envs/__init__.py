@@ -1,0 +1,1 @@
+"""Any Gymnasium environment, seen as array observations and numbered actions."""

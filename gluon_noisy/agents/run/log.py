@@ -1,0 +1,127 @@
+"""A run's evaluations, its best policy, and keeping its folder up to date."""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from typing import Any
+
+import numpy as np
+
+from ... import clone, sigma_bar, to_dense
+from ..learning.state import RunState
+from ..networks import Network, copy_weights
+from ..settings import Settings
+from .evaluation import greedy_returns
+from .folder import Row, RunFolder
+from .plots import run_figure
+from .policy import BadScores
+
+
+class Diverged(ValueError):
+    def __init__(self, steps: int, sign: str) -> None:
+        super().__init__(
+            f"training diverged by step {steps}: {sign}. The folder keeps its last finite files; "
+            "try a lower learning_rate or reward_scale"
+        )
+
+
+class Log:
+    """It starts from whatever `folder` holds, and puts those weights into `net`."""
+
+    def __init__(
+        self, folder: RunFolder, net: Network, envs: list[Any], settings: Settings
+    ) -> None:
+        self.folder, self.net, self.envs, self.settings = folder, net, envs, settings
+        self.best, self.best_is_saved = clone(net), False
+        self.rows: list[Row] = []
+        self.returns: list[float] = []  # of the training episodes since the last row
+        self.steps, seconds = 0, 0.0
+
+        saved = folder.read_state() if folder.has("state.npz") else {}
+        if saved:
+            with folder.reading("state.npz"):
+                self.steps, seconds, self.rows, self.returns = json.loads(str(saved.pop("log")))
+        elif folder.has("checkpoint.params"):  # format 1 has the weights and no state
+            folder.load_network(net, "checkpoint.params")
+            folder.load_network(self.best, "best.params")
+            self.rows = folder.read_progress()
+            self.steps, seconds = int(self.rows[-1]["step"]), self.rows[-1]["seconds"]
+        self.state = RunState(saved)
+        self.state.steps_before = self.steps
+        for label, block in (("network", net), ("best", self.best)):
+            for name, parameter in block.collect_params().items():
+                self.state.keep(f"{label} {name.removeprefix(block.prefix)}", parameter.data())
+        self.rng = np.random.default_rng([settings.seed, self.steps, 2])
+        self.started = time.monotonic() - seconds
+
+    @property
+    def best_return(self) -> float:
+        scores = (row["evaluation_return"] for row in self.rows)
+        return max((x for x in scores if not math.isnan(x)), default=-math.inf)
+
+    @property
+    def is_evaluated(self) -> bool:
+        return self._has_row() and not math.isnan(self.rows[-1]["evaluation_return"])
+
+    def evaluate(self) -> None:
+        self._finite_snapshot()
+        settings, ctx = self.settings, self.settings.context()
+        seeds = self.rng.integers(2**31, size=settings.evaluation_episodes)
+        policy = to_dense(self.net).policy()
+        try:
+            score = float(np.mean(greedy_returns(policy, self.envs, seeds, settings, ctx)))
+        except BadScores as error:
+            raise Diverged(self.steps, str(error)) from None
+        if score >= self.best_return:
+            self._take_best()
+        self._add_row()
+        self.rows[-1]["evaluation_return"] = score
+
+    def save(self) -> None:
+        """The state comes first, in one file. After a kill, the other files are made from it."""
+        log = json.dumps([self.steps, time.monotonic() - self.started, self.rows, self.returns])
+        self.folder.save_state({**self._finite_snapshot(), "log": log})
+        if self.best_return == -math.inf:  # with no evaluation yet, the latest is the best guess
+            self._take_best()
+        if not self.best_is_saved:
+            self.folder.save_policy(self.best, self.envs[0].observation_space.shape)
+            self.best_is_saved = True
+        self.folder.save_network(self.net, "checkpoint.params")
+        if self.rows:
+            self.folder.save_progress(self.rows)
+
+    def finish(self) -> None:
+        self._add_row()
+        self.save()
+        self.folder.save_figure(run_figure(self.rows, self.settings))
+
+    def _take_best(self) -> None:
+        copy_weights(self.net, self.best)
+        self.best_is_saved = False
+
+    def _finite_snapshot(self) -> dict[str, np.ndarray]:
+        arrays = self.state.snapshot()
+        for name, array in arrays.items():
+            for value in array[~np.isfinite(array)][:1]:
+                raise Diverged(self.steps, f"{name} holds {value}")
+        return arrays
+
+    def _has_row(self) -> bool:
+        return bool(self.rows) and self.rows[-1]["step"] == self.steps
+
+    def _add_row(self) -> None:
+        if self._has_row():
+            return
+        returns = self.returns or [math.nan]
+        row = {
+            "step": self.steps,
+            "seconds": round(time.monotonic() - self.started, 1),
+            "episodes": len(self.returns),
+            "training_return": float(np.mean(returns)),
+            "max_training_return": max(returns),
+            "evaluation_return": math.nan,
+        }
+        self.rows.append(row | {f"sigma_bar:{k}": v for k, v in sigma_bar(self.net).items()})
+        self.returns = []

@@ -1,0 +1,69 @@
+import json
+
+import gymnasium as gym
+import mxnet as mx
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from gluon_noisy.agents import evaluate, train
+from gluon_noisy.agents.envs.environments import make_env
+from gluon_noisy.agents.networks import new_network
+from gluon_noisy.agents.settings import Settings
+
+from helpers import QUICK
+
+
+@pytest.mark.parametrize(
+    ("shape", "setting", "channels"),
+    [
+        ((8, 8, 111), "auto", 111),
+        ((17, 9, 9), "auto", 17),
+        ((4, 84, 84), "auto", 4),
+        ((40, 50, 3), "auto", 3),
+        ((3, 40, 50), "auto", 3),
+        ((64, 1, 3), "auto", None),
+        ((2, 2, 5), "auto", None),
+        ((8, 8, 111), "smaller", 8),
+        ((5, 6, 7), "last", 7),
+        ((7, 6, 5), "first", 7),
+    ],
+)
+def test_an_images_channels(shape, setting, channels, register):
+    env = make_env(register(observations=spaces.Box(0, 255, shape, np.uint8)), None, setting)
+    net = new_network(env, Settings(""), mx.cpu())
+    assert net(mx.nd.array([env.reset(seed=0)[0]])).asnumpy().shape == (1, 2)
+    layers = net.torso.convolutions
+    assert (layers[0].weight.shape[1] if len(layers) else None) == channels
+
+
+def test_format_1_keeps_the_way_in_which_it_read_an_image(register, tmp_path):
+    env_id = register(observations=spaces.Box(0, 1, (4, 4, 9), np.uint8))
+    train(env_id, out=tmp_path, image_channels="first", **{**QUICK, "steps": 5})
+    saved = json.loads((tmp_path / "settings.json").read_text())
+    del saved["image_channels"]
+    (tmp_path / "settings.json").write_text(json.dumps({**saved, "format": 1}))
+    assert len(evaluate(tmp_path, 1)["on"]) == 1
+
+
+def wrapped_pong():
+    make_env("ALE/Pong-v5").close()  # registers it
+    env = gym.wrappers.AtariPreprocessing(gym.make("ALE/Pong-v5", frameskip=1), screen_size=42)
+    return gym.wrappers.FrameStackObservation(env, 2)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "options", "shape"),
+    [
+        ("Pong-v4", {}, (4, 84, 84)),
+        ("ALE/Backgammon-v5", {}, (4, 84, 84)),  # it has no NOOP
+        ("ALE/Pong-v5", {"obs_type": "grayscale", "frameskip": 2}, (4, 84, 84)),
+        ("ALE/Pong-v5", {"obs_type": "ram"}, (128,)),
+        (wrapped_pong, {}, (2, 42, 42)),
+    ],
+)
+def test_atari_is_prepared_by_what_it_shows(env_id, options, shape, register, tmp_path):
+    env_id = register(env_id) if callable(env_id) else env_id
+    assert make_env(env_id, options).reset(seed=0)[0].shape == shape
+    brief = {"steps": 5, "evaluation_step_limit": 2, "evaluation_envs": 0, "evaluation_episodes": 1}
+    assert train(env_id, out=tmp_path, env_options=options, **{**QUICK, **brief}) == 0
