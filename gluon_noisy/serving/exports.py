@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,9 @@ import mxnet as mx
 from mxnet.gluon import Block
 
 from .._checks import check_choice
+from .._files import replacing, save_arrays
 from .._gluon import blocks
 from . import noise_input
-from .files import replacing
 from .tracing import example_arguments, trace
 
 
@@ -44,23 +43,12 @@ def export(
         graph = trace(net, example_arguments(net, example), noise)
         auxiliary = set(graph.symbol.list_auxiliary_states())
         Path(new_symbol).write_text(graph.symbol.tojson(), "utf-8")
-        _save_arrays(
-            new_params,
-            {f"{'aux' if k in auxiliary else 'arg'}:{k}": v for k, v in graph.parameters.items()},
-        )
+        arrays = {
+            f"{'aux' if name in auxiliary else 'arg'}:{name}": array
+            for name, array in graph.parameters.items()
+        }
+        save_arrays(lambda file: mx.nd.save(file, arrays), new_params)
     return symbol_file, params_file
-
-
-def _save_arrays(file: str, arrays: dict[str, mx.nd.NDArray]) -> None:
-    # MXNet does not notice if its last block fails to reach the disk. The names come last.
-    ending = [*arrays][-1].encode() if arrays else bytes(16)
-    with suppress(mx.MXNetError):
-        mx.nd.save(file, arrays)
-        with open(file, "rb") as saved:
-            saved.seek(max(0, os.path.getsize(file) - len(ending)))
-            if saved.read() == ending:
-                return
-    raise OSError(f"cannot write the parameters in {Path(file).parents[1]}: is the disk full?")
 
 
 def export_onnx(

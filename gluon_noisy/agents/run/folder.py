@@ -24,6 +24,7 @@ from matplotlib.figure import Figure
 from mxnet.gluon import HybridBlock
 
 from ... import export
+from ..._files import DRAFTS, replacing, save_arrays
 from ..envs.coding import Coding
 from ..networks import Network
 from ..settings import Settings
@@ -67,7 +68,7 @@ class RunFolder:
             except BlockingIOError:
                 raise ValueError(f"another process is training in {self.path}") from None
             os.register_at_fork(after_in_child=lock.close)  # a worker may outlive its parent
-            for draft in self.path.glob(".export-*"):  # left by a kill
+            for draft in self.path.glob(f"{DRAFTS}*"):  # left by a kill
                 shutil.rmtree(draft)
             yield
 
@@ -153,8 +154,7 @@ class RunFolder:
 
     def save_network(self, net: Network, name: str) -> None:
         with self._replacing(name) as draft:
-            net.save_parameters(str(draft))
-            mx.nd.load(str(draft))  # MXNet does not notice if the end fails to reach the disk
+            save_arrays(net.save_parameters, str(draft))
 
     def save_policy(self, net: Network, observation_shape: tuple[int, ...]) -> None:
         self.save_network(net, "best.params")
@@ -174,15 +174,8 @@ class RunFolder:
 
     @contextmanager
     def _replacing(self, name: str) -> Iterator[Path]:
-        draft = self.path / f".{name}.tmp"
-        try:
-            yield draft
-            draft.replace(self.path / name)
-        except (OSError, mx.MXNetError) as error:
-            cause = getattr(error, "strerror", None) or "is the disk full?"
-            raise OSError(f"cannot write {self.path / name}: {cause}") from error
-        finally:
-            draft.unlink(missing_ok=True)
+        with replacing(str(self.path / name)) as (draft,):
+            yield Path(draft)
 
 
 _DAMAGE = (
