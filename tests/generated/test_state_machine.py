@@ -292,6 +292,9 @@ class NoisyNetwork(RuleBasedStateMachine):
     def backward(self, index):
         name, y, expected = self.recorded.pop(index % len(self.recorded))
         y.backward()
+        # With Dense too, MXNet then fails on any other recording that shares a frozen parameter.
+        if any(p.grad_req == "null" for p in self.blocks[name].collect_params().values()):
+            self.recorded.clear()
         for parameter, gradient in zip(self.blocks[name].collect_params().values(), expected):
             if parameter.grad_req != "null":
                 assert_close(parameter.grad(y.ctx), gradient, TOLERANCE)
