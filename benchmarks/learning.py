@@ -1,6 +1,6 @@
 """The default DQN beside Stable-Baselines3's. Prints Markdown tables.
 
-Usage: learning.py PEERS_PYTHON [race] [step]. Run nothing else meanwhile.
+Usage: learning.py PEERS_PYTHON [race] [step] [adam]. Run nothing else meanwhile.
 """
 
 from __future__ import annotations
@@ -10,19 +10,23 @@ import os
 import subprocess
 import sys
 import time
+import timeit
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from multiprocessing.queues import SimpleQueue
 from statistics import median
+from typing import Callable
 
 import mxnet as mx
 from trials import ROOT, Job, Result, kept, measure, print_table
 
-from gluon_noisy.agents.envs.environments import make_env
+from gluon_noisy.agents.envs.games import is_atari
+from gluon_noisy.agents.envs.making import make_env
 from gluon_noisy.agents.learning import dqn
+from gluon_noisy.agents.learning.adam import FusedAdam
 from gluon_noisy.agents.learning.state import RunState
-from gluon_noisy.agents.networks import new_network
-from gluon_noisy.agents.settings import Settings
+from gluon_noisy.agents.networks import new_network, trainable
+from gluon_noisy.agents.settings import Settings, defaults_for
 
 # Within RL Zoo's budgets, which are in sb3.py.
 STEPS = {
@@ -144,8 +148,34 @@ def step(python: str) -> None:
     print_table(["Shape", "Two cores, µs: ours / SB3", "One core"], rows)
 
 
+def adam_microseconds(env_id: str) -> str:
+    env = make_env(env_id)
+    settings = Settings(env_id, **defaults_for("dqn", bool(env.coding.image), is_atari(env)))
+    parameters = trainable(new_network(env, settings, mx.cpu()))
+    for parameter in parameters:
+        parameter.grad()[:] = 1
+    fused, trainer = FusedAdam(parameters, 1), mx.gluon.Trainer(parameters, "adam", kvstore=None)
+
+    def stock_step() -> None:
+        for parameter in parameters:
+            parameter.data()._fresh_grad = True  # as after a backward pass
+        trainer.step(1)
+
+    def microseconds(step: Callable[[], None]) -> float:
+        return 1e6 * median(timeit.repeat(lambda: (step(), mx.nd.waitall()), number=1, repeat=50))
+
+    return ratio(microseconds(lambda: fused.step(1e-3)), microseconds(stock_step))
+
+
+def adam(python: str) -> None:
+    env_ids = ["CartPole-v1", "MinAtar/Breakout-v1", "ALE/Pong-v5"]
+    with workers(CORES[:1]) as pool:
+        rows = [list(row) for row in zip(env_ids, pool.map(adam_microseconds, env_ids))]
+    print_table(["Network", "A step of Adam, µs: ours / Gluon's"], rows)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (race, step)}
+    parts = {part.__name__: part for part in (race, step, adam)}
     if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(parts):
         sys.exit(__doc__)
     for name in sys.argv[2:] or parts:

@@ -58,7 +58,7 @@ def measure(episodes: int = 0, **options: Any) -> Result:
         start = time.monotonic()
         train(out=folder, progress=False, **options)
         seconds = time.monotonic() - start
-        rows = RunFolder(folder).read_progress()
+        rows = RunFolder(folder).read_history().rows
         result: Result = {key: [row[key] for row in rows] for key in rows[0]}
         if episodes:
             result["policy_return"] = np.mean(evaluate(folder, episodes, with_noise=False)["off"])

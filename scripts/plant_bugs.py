@@ -1,4 +1,4 @@
-"""Plants plausible bugs in a copy of the core, one at a time. The tests must catch every one."""
+"""Plants plausible bugs in a copy of the package, one at a time. The tests must catch every one."""
 
 import os
 import shutil
@@ -122,6 +122,28 @@ BUGS = {
             "_noise/draws",
             "enumerate(dict.fromkeys(seeds))",
             "enumerate(sorted(set(seeds)))",
+        ),
+    ],
+    "agents/test_stops": [
+        (
+            "a forked simulator keeps our handlers",
+            "agents/stops",
+            "    _install(_first_handlers)\n",
+            "",
+        ),
+        (
+            "simulators outlive A3C",
+            "agents/learning/workers",
+            "os.killpg(process.pid, signal.SIGKILL)",
+            "pass",
+        ),
+    ],
+    "agents/learning/test_rewards": [
+        (
+            "an outlier sets the scale",
+            "agents/learning/rewards",
+            "_OUTLIER_RATIO = 4",
+            "_OUTLIER_RATIO = 1e99",
         ),
     ],
     "test_article": [

@@ -17,6 +17,7 @@ from gluon_noisy import Noisy, hold_noise, no_noise
 
 ROOT = Path(__file__).parent.parent
 FORMAT_1 = ROOT / "tests" / "data" / "run-format-1"
+FORMAT_2 = ROOT / "tests" / "data" / "run-format-2"
 EXECUTIONS = {
     "imperative": {"active": False},
     "hybridized": {},

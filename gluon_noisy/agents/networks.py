@@ -12,10 +12,16 @@ from mxnet.gluon import HybridBlock, nn
 
 from .. import Noisy
 from .envs.coding import Coding
-from .envs.environments import play
+from .envs.playing import play
 from .settings import Settings
 
-STATIC = {"static_alloc": True, "static_shape": True}
+# Large bulks hand a whole pass to MXNet's engine at once.
+STATIC = {
+    "static_alloc": True,
+    "static_shape": True,
+    "forward_bulk_size": 1000,
+    "backward_bulk_size": 1000,
+}
 _CALIBRATION_STEPS = 1000
 
 
@@ -26,8 +32,7 @@ class Network(HybridBlock):
         super().__init__()
         self.dueling = settings.agent == "dueling"
 
-        # On classic control, all three agents learn far more reliably with tanh than with ReLU.
-        hidden = ["relu"] if env.coding.image else ["tanh", "tanh"]
+        hidden = _hidden_activations(env.coding)
 
         def head(outputs: int) -> nn.HybridSequential:
             widths = [self.torso.features, *[settings.hidden_units] * len(hidden), outputs]
@@ -64,25 +69,16 @@ class Torso(HybridBlock):
 
     def __init__(self, coding: Coding) -> None:
         super().__init__()
-        space, image = coding.array_space, coding.image
+        space, image = coding.array_space(), coding.image
         self.channels_last = bool(image and image.channels_last)
-        self.features = math.prod(space.shape)
+        convolutions, self.features = _convolutions(coding)
         spread = np.maximum(space.high, 1) if image else np.ones(space.shape)
         with self.name_scope():
             self.centre = self.params.get_constant("centre", np.zeros((1, *space.shape)))
             self.scale = self.params.get_constant("scale", 1 / spread[None])
             self.convolutions = nn.HybridSequential()
-            if image:
-                self._add_convolutions(image.channels, *image.sides)
-
-    def _add_convolutions(self, channels: int, *sides: int) -> None:
-        atari, minatar = [(32, 8, 4), (64, 4, 2), (64, 3, 1)], [(16, 3, 1)]
-        for filters, kernel, stride in atari if min(sides) >= 36 else minatar:
-            self.convolutions.add(
-                nn.Conv2D(filters, kernel, stride, activation="relu", in_channels=channels)
-            )
-            channels, sides = filters, tuple((side - kernel) // stride + 1 for side in sides)
-        self.features = channels * math.prod(sides)
+            for options in convolutions:
+                self.convolutions.add(nn.Conv2D(activation="relu", **options))
 
     def calibrate(self, env: Any, settings: Settings) -> None:
         """Give each feature mean 0 and deviation 1 under random play, unless it lies in [0, 1]."""
@@ -100,6 +96,33 @@ class Torso(HybridBlock):
     def hybrid_forward(self, F: Any, observations: Any, centre: Any, scale: Any) -> Any:
         x = F.broadcast_mul(F.broadcast_sub(observations, centre), scale)
         return self.convolutions(x.transpose((0, 3, 1, 2)) if self.channels_last else x)
+
+
+def _hidden_activations(coding: Coding) -> list[str]:
+    # On classic control, all three agents learn far more reliably with tanh than with ReLU.
+    return ["relu"] if coding.image else ["tanh", "tanh"]
+
+
+def _convolutions(coding: Coding) -> tuple[list[dict[str, int]], int]:
+    """The options of each convolution, and how many features the last one leaves."""
+    if not coding.image:
+        return [], coding.shape[0]
+    channels, sides, layers = coding.image.channels, coding.image.sides, []
+    atari, minatar = [(32, 8, 4), (64, 4, 2), (64, 3, 1)], [(16, 3, 1)]
+    for filters, kernel, stride in atari if min(sides) >= 36 else minatar:
+        layers.append(
+            {"in_channels": channels, "channels": filters, "kernel_size": kernel, "strides": stride}
+        )
+        channels, sides = filters, tuple((side - kernel) // stride + 1 for side in sides)
+    return layers, channels * math.prod(sides)
+
+
+def count_weights(coding: Coding, settings: Settings) -> int:
+    """Those of the dense layers, which are nearly all, without building anything."""
+    hidden = [settings.hidden_units] * len(_hidden_activations(coding))
+    widths = [_convolutions(coding)[1], *hidden, coding.actions]
+    heads = 1 if settings.agent == "dqn" else 2
+    return heads * (2 if settings.noisy else 1) * sum(p * q for p, q in zip(widths, widths[1:]))
 
 
 def _linear(
@@ -137,5 +160,5 @@ def copy_weights(source: Network, target: Network) -> None:
 
 
 def to_device(array: np.ndarray, ctx: mx.Context) -> mx.nd.NDArray:
-    # `mx.nd.array` takes four times as long, and waits for the engine.
-    return mx.nd.from_numpy(np.array(array, np.float32, order="C")).as_in_context(ctx)
+    # `from_numpy` is faster, but its arrays deadlock an environment that starts a process.
+    return mx.nd.array(array, ctx, np.float32)

@@ -13,83 +13,112 @@ import mxnet as mx
 
 from .. import try_gpu
 
+# The headings of `train --help`, in order.
+FIRST = "what most runs need"
+ENVIRONMENT = "the environment"
+EVALUATION = "evaluation and saving"
+REWARDS = "rewards"
+NETWORK = "the network"
+ACTING = "how dqn and dueling act"
+LEARNING = "how dqn and dueling learn"
+A3C = "a3c"
+TOPICS = (FIRST, ENVIRONMENT, EVALUATION, REWARDS, NETWORK, ACTING, LEARNING, A3C)
 
-def _setting(default: Any, meaning: str, **allowed: Any) -> Any:
+
+def _setting(topic: str, default: Any, meaning: str, **allowed: Any) -> Any:
     """`allowed` is `choices`, or the `low` and `high` limits of a number."""
-    return field(default=default, metadata={"meaning": meaning, **allowed})
+    return field(default=default, metadata={"topic": topic, "meaning": meaning, **allowed})
 
 
 @dataclass(frozen=True)
 class Settings:
     env_id: str
     env_options: dict[str, Any] = field(default_factory=dict)  # for `gym.make`
-    agent: str = _setting("dqn", "the algorithm", choices=("dqn", "dueling", "a3c"))
+    agent: str = _setting(FIRST, "dqn", "the algorithm", choices=("dqn", "dueling", "a3c"))
     exploration: str = _setting(
+        FIRST,
         "noisy",
         "our use of noise, the paper's, or the classic twin with none",
         choices=("noisy", "paper", "classic"),
     )
-    steps: int = _setting(30_000, "environment steps in all")
-    seed: int = _setting(0, "fixes the run, except for a3c", low=0, high=2**31 - 1)
-    device: str = _setting("cpu", "cpu or gpu:N")
+    steps: int = _setting(FIRST, 30_000, "environment steps in all")
+    seed: int = _setting(FIRST, 0, "fixes the run, except for a3c", low=0, high=2**31 - 1)
+    device: str = _setting(NETWORK, "cpu", "cpu or gpu:N")
 
-    hidden_units: int = _setting(64, "the width of each hidden layer")
-    sigma_init: float | None = _setting(None, "the first size of the noise; unset, the layer's own")
-    learning_rate: float = _setting(2e-3, "Adam's step size")
-    discount: float = _setting(0.99, "the weight of a reward that comes one step later", high=1)
-    clip_rewards: bool = _setting(False, "learn from rewards clipped to [-1, 1]")
-    reward_scale: float | None = _setting(None, "a factor for rewards; unset, see largest_value")
-    largest_value: float = _setting(10, "rewards are scaled to give the largest return this size")
+    hidden_units: int = _setting(NETWORK, 64, "the width of each hidden layer")
+    sigma_init: float | None = _setting(
+        NETWORK, None, "the first size of the noise; unset, the layer's own"
+    )
+    learning_rate: float = _setting(NETWORK, 2e-3, "Adam's step size")
+    discount: float = _setting(
+        REWARDS, 0.99, "the weight of a reward that comes one step later", high=1
+    )
+    clip_rewards: bool = _setting(REWARDS, False, "learn from rewards clipped to [-1, 1]")
+    reward_scale: float | None = _setting(
+        REWARDS, None, "a factor for rewards; unset, see largest_value"
+    )
+    largest_value: float = _setting(
+        REWARDS, 10, "rewards are scaled to give the largest return this size"
+    )
     image_channels: str = _setting(
+        ENVIRONMENT,
         "auto",
         "which end of an image's shape counts its channels; auto looks for two equal sides, "
         "and else takes the smaller end",
         choices=("auto", "first", "last", "smaller"),
     )
 
-    evaluate_every: int = _setting(1500, "steps between evaluations, which also save the run")
-    evaluation_episodes: int = _setting(10, "episodes in each evaluation")
+    evaluate_every: int = _setting(
+        EVALUATION, 1500, "steps between evaluations, which also save the run"
+    )
+    evaluation_episodes: int = _setting(EVALUATION, 10, "episodes in each evaluation")
     evaluation_envs: int = _setting(
+        EVALUATION,
         20,
         "the most copies of the environment to open for evaluation; with 0, it is done on the "
         "training instance, between episodes",
         low=0,
     )
     evaluation_step_limit: int = _setting(
-        10_000, "where to cut an evaluation episode, if the environment has no time limit"
+        EVALUATION,
+        10_000,
+        "where to cut an evaluation episode, if the environment has no time limit",
     )
 
     noise_per: str | None = _setting(
+        ACTING,
         None,
-        "dqn and dueling: how long to act under one draw; unset, a random span, or one action "
+        "how long to act under one draw; unset, a random span, or one action "
         "with exploration paper",
         choices=("span", "action", "episode"),
     )
-    shortest_span: int = _setting(4, "dqn and dueling: the fewest steps in a random span")
+    shortest_span: int = _setting(ACTING, 4, "the fewest steps in a random span")
     double_q: bool | None = _setting(
-        None, "dqn and dueling: double Q-learning; unset, on except for dqn with exploration paper"
+        LEARNING, None, "double Q-learning; unset, on except for dqn with exploration paper"
     )
     learning_rate_decay: float = _setting(
-        1.0, "dqn and dueling: the share of the rate that is gone by the last step", high=1
+        LEARNING, 1.0, "the share of the rate that is gone by the last step", high=1
     )
-    batch_size: int = _setting(128, "dqn and dueling: transitions in each update")
-    replay_size: int = _setting(100_000, "dqn and dueling: transitions kept for replay")
-    return_steps: int = _setting(5, "dqn and dueling: rewards summed in each target")
-    warmup_steps: int = _setting(1000, "dqn and dueling: steps before the first update", low=0)
-    update_every: int = _setting(4, "dqn and dueling: steps for each update")
-    updates_per_round: int = _setting(8, "dqn and dueling: updates that are made together")
-    target_every: int = _setting(128, "dqn and dueling: steps between target network copies")
-    final_epsilon: float = _setting(0.05, "classic dqn and dueling: where ε ends", high=1)
+    batch_size: int = _setting(LEARNING, 128, "transitions in each update")
+    replay_size: int = _setting(LEARNING, 100_000, "transitions kept for replay")
+    return_steps: int = _setting(LEARNING, 5, "rewards summed in each target")
+    warmup_steps: int = _setting(
+        LEARNING, 1000, "steps before the first update; at most a quarter of those to take", low=0
+    )
+    update_every: int = _setting(LEARNING, 4, "steps for each update")
+    updates_per_round: int = _setting(LEARNING, 8, "updates that are made together")
+    target_every: int = _setting(LEARNING, 128, "steps between target network copies")
+    final_epsilon: float = _setting(ACTING, 0.05, "classic: where ε ends", high=1)
     epsilon_decay_share: float = _setting(
-        0.2, "classic dqn and dueling: the share of the run over which ε falls", high=1
+        ACTING, 0.2, "classic: the share of the run over which ε falls", high=1
     )
     repeat_random_actions: bool = _setting(
-        False, "classic dqn and dueling: keep a random action for a random span"
+        ACTING, False, "classic: keep a random action for a random span"
     )
 
-    workers: int = _setting(4, "a3c: worker processes")
-    rollout_steps: int = _setting(16, "a3c: steps for each update")
-    entropy_bonus: float = _setting(0.01, "classic a3c: the weight of the policy's entropy")
+    workers: int = _setting(A3C, 4, "worker processes")
+    rollout_steps: int = _setting(A3C, 16, "steps for each update")
+    entropy_bonus: float = _setting(A3C, 0.01, "classic: the weight of the policy's entropy")
 
     def __post_init__(self) -> None:
         if not isinstance(self.env_id, str):

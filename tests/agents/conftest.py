@@ -122,6 +122,10 @@ TOYS = {
     "Offset": {"actions": spaces.Discrete(3, start=-1), "best": -1},
     "MultiDiscrete": {"actions": spaces.MultiDiscrete([2, 3], start=[0, 1]), "best": [1, 3]},
     "MultiBinary": {"actions": spaces.MultiBinary(2), "best": [1, 0]},
+    "Tuple": {
+        "actions": spaces.Tuple([spaces.Discrete(2), spaces.Discrete(3, start=1)]),
+        "best": (1, 2),
+    },
     "Dict": {"observations": spaces.Dict(a=spaces.Discrete(3), b=spaces.Box(-1, 1, (2, 2)))},
     "Pixels": {"observations": spaces.Box(0, 255, (6, 5, 3), np.uint8)},
     "Sequence": {"observations": spaces.Sequence(spaces.Discrete(2))},

@@ -11,8 +11,9 @@ from typing import Any
 from scipy.special import stdtrit
 
 from ..run.folder import RunFolder
+from ..run.plots import Group
 
-Groups = dict[tuple[str, str], list[RunFolder]]
+Groups = dict[Group, list[RunFolder]]
 
 
 def grouped(runs: Sequence[RunFolder]) -> Groups:
@@ -25,23 +26,29 @@ def grouped(runs: Sequence[RunFolder]) -> Groups:
         alike = [x for x in settings if all(x[k] == own[k] for k in own.keys() - {*names, "seed"})]
         shown = [name for name in names if any(x[name] != own[name] for x in alike)]
         label = ", ".join([own["agent"], own["exploration"], *(f"{k}={own[k]}" for k in shown)])
-        groups.setdefault((own["env_id"], label), []).append(run)
+        groups.setdefault(Group(own["env_id"], own["exploration"], label), []).append(run)
     return groups
 
 
 def table(groups: Groups, returns: Mapping[RunFolder, dict[str, list[float]]]) -> str:
-    rows = [["environment", "settings", "runs", "noise off", "noise on"]]
-    for (env_id, label), runs in groups.items():
+    rows = [["environment", "settings", "runs", "steps", "noise off", "noise on"]]
+    for group, runs in groups.items():
         cells = [
             _interval([mean(returns[run][noise]) for run in runs])
             if noise in returns[runs[0]]
             else ""
             for noise in ("off", "on")
         ]
-        rows.append([env_id, label, str(len(runs)), *cells])
+        rows.append([group.env_id, group.label, str(len(runs)), _steps_taken(runs), *cells])
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     return "\n".join([*lines, "Mean returns, with 95% intervals over the runs of a row."])
+
+
+def _steps_taken(runs: list[RunFolder]) -> str:
+    """A stopped run has taken fewer than its settings say."""
+    steps = [run.read_history().steps for run in runs]
+    return f"{min(steps):,}" if min(steps) == max(steps) else f"{min(steps):,} to {max(steps):,}"
 
 
 def _interval(means: list[Any]) -> str:

@@ -12,7 +12,9 @@ import gymnasium as gym
 import mxnet as mx
 import numpy as np
 
-from ..envs.environments import import_extra, open_envs
+from ..envs.games import import_extra
+from ..envs.making import open_envs
+from ..envs.playing import seeded_globals
 from ..run.evaluation import greedy_returns, new_seeds
 from ..run.folder import RunFolder
 from ..run.policy import exported_policy
@@ -33,7 +35,7 @@ def record_video(run: RunFolder, file: str, seed: int = 0) -> None:
             raise ValueError(
                 f"{settings.env_id} has no render mode 'rgb_array', so it has no video"
             )
-    with ExitStack() as stack:
+    with seeded_globals(seed), ExitStack() as stack:
         draft = Path(stack.enter_context(tempfile.TemporaryDirectory()), f"video{suffix}")
         (env,) = open_envs(stack, settings, 1, render_mode="rgb_array")
         env.reset(seed=seed)

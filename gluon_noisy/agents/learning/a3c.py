@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import math
 import mmap
-import multiprocessing
-import signal
 import time
-import traceback
 from collections.abc import Generator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
-from multiprocessing.connection import Connection
+from functools import partial
 from typing import Any, NamedTuple
 
 import mxnet as mx
@@ -19,11 +16,14 @@ import numpy as np
 from mxnet.gluon import HybridBlock
 
 from ... import hold_noise
-from ..envs.environments import NotFinite, Step, open_envs, play
+from ..envs.making import open_envs
+from ..envs.playing import Step, play, seeded_globals
 from ..networks import Network, to_device, trainable
 from ..settings import Settings
+from .adam import corrected_rate
 from .rewards import RewardScale
 from .state import RunState
+from .workers import Workers
 
 _MAX_GRADIENT_NORM = 0.5
 
@@ -34,77 +34,35 @@ def learn(
     """Train `net`. Yield the steps taken so far, and the returns of episodes that just ended."""
     shared = SharedModel(net, settings.learning_rate)
     reward_scale = RewardScale(settings)
-    state.keep("largest return", reward_scale.largest_sum)
+    state.keep("largest returns", reward_scale.peaks)
     state.keep("adam", shared.updates, shared.mean, shared.square)
     steps = state.steps_before
     remaining = replace(settings, steps=settings.steps - steps)
-    # Forked workers inherit the memory, and any environments that the caller registered.
-    processes = multiprocessing.get_context("fork")
-    workers: dict[Connection, Any] = {}
-    mx.nd.waitall()  # forking stops MXNet's engine, which must have nothing left to do
-    try:
+    with closing(Workers()) as workers:
         for index in range(settings.workers):
-            receiver, sender = processes.Pipe(duplex=False)
-            arguments = (net, shared, reward_scale, remaining, index, sender, [*workers, receiver])
-            worker = processes.Process(target=_work, args=arguments, daemon=True)
-            worker.start()
-            workers[receiver] = worker
-            sender.close()
+            workers.start(partial(_work, net, shared, reward_scale, remaining, index))
         while steps < settings.steps:
             time.sleep(0.05)
-            working = any(worker.is_alive() for worker in workers.values())
-            reports = [report for item in workers.items() for report in _receive(*item)]
+            were_working = workers.are_working()
+            reports = workers.receive()
             steps += sum(length for length, _ in reports)
-            if not working and steps < settings.steps:
+            if not were_working and steps < settings.steps:
                 raise RuntimeError("an A3C worker exited before it had taken its steps")
             shared.copy_to(net)
             yield steps, [total for _, total in reports if total is not None]
-    finally:
-        for receiver, worker in workers.items():
-            worker.kill()
-            worker.join()
-            receiver.close()
-
-
-def _receive(receiver: Connection, worker: Any) -> list[tuple[int, float | None]]:
-    reports = []
-    try:
-        while receiver.poll():
-            report = receiver.recv()
-            if isinstance(report, Exception):
-                raise report
-            reports.append(report)
-    except EOFError:
-        worker.join()
-        if worker.exitcode:
-            raise RuntimeError(f"an A3C worker died with exit code {worker.exitcode}") from None
-    return reports
 
 
 def _work(
-    net: Network,
-    shared: SharedModel,
-    reward_scale: RewardScale,
-    settings: Settings,
-    index: int,
-    sender: Connection,
-    receivers: list[Connection],
-) -> None:
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, signal.SIG_IGN)  # the parent decides when to stop
-    for receiver in receivers:
-        receiver.close()  # so that sending fails, and ends this worker, if the parent is killed
-    try:
-        with ExitStack() as stack:
-            (env,) = open_envs(stack, settings, 1)
-            for report in _rollouts(net, shared, reward_scale, env, settings, index):
-                sender.send(report)
-    except BrokenPipeError:
-        raise SystemExit(1) from None
-    except NotFinite as error:
-        sender.send(error)
-    except BaseException:
-        sender.send(RuntimeError(f"an A3C worker failed:\n{traceback.format_exc()}"))
+    net: Network, shared: SharedModel, reward_scale: RewardScale, settings: Settings, index: int
+) -> Generator[tuple[int, float | None]]:
+    """One worker. For each rollout, yield its length, and its episode's return if that ended."""
+    # Each needs a seed of its own, or all would repeat their parent's noise and episodes.
+    seed = int(np.random.default_rng([settings.seed, index]).integers(2**31))
+    steps = len(range(index, settings.steps, settings.workers))
+    mx.random.seed(seed)
+    with seeded_globals(seed), ExitStack() as stack:
+        (env,) = open_envs(stack, settings, 1)
+        yield from _rollouts(net, shared, reward_scale, env, replace(settings, seed=seed), steps)
 
 
 def _rollouts(
@@ -113,10 +71,9 @@ def _rollouts(
     reward_scale: RewardScale,
     env: Any,
     settings: Settings,
-    index: int,
+    remaining: int,
 ) -> Generator[tuple[int, float | None]]:
-    rng = np.random.default_rng([settings.seed, index])
-    mx.random.seed(int(rng.integers(2**31)))  # or every worker would repeat its parent's noise
+    rng = np.random.default_rng(settings.seed)
     loss = Loss(net, 0 if settings.noisy else settings.entropy_bonus)
     loss.hybridize()
     policy = net.policy()
@@ -126,7 +83,6 @@ def _rollouts(
         return int((logits + rng.gumbel(size=len(logits))).argmax())  # a draw from the softmax
 
     steps = play(env, act, int(rng.integers(2**31)), settings)
-    remaining = len(range(index, settings.steps, settings.workers))
     while remaining:
         shared.copy_to(net)
         with hold_noise(net) if settings.noisy else nullcontext():
@@ -136,7 +92,8 @@ def _rollouts(
                 reward_scale.observe(step)
                 if step.episode_return is not None:
                     break
-            batch = rollout_batch(rollout, settings.discount, reward_scale.value)
+            batch = rollout_batch(rollout, settings.discount)
+            batch = batch._replace(rewards=reward_scale.scaled(batch.rewards))
             with mx.autograd.record():
                 value = loss(*(to_device(x, mx.cpu()) for x in batch))
             value.backward()
@@ -152,12 +109,12 @@ class RolloutBatch(NamedTuple):
     discounts: np.ndarray  # the weight of the last observation's value: 0 if it is terminal
 
 
-def rollout_batch(rollout: list[Step], discount: float, reward_scale: float) -> RolloutBatch:
+def rollout_batch(rollout: list[Step], discount: float) -> RolloutBatch:
     rewards, discounts = np.empty((2, len(rollout)))
     reward, future_weight = 0.0, float(not rollout[-1].terminated)
     for i, step in reversed(list(enumerate(rollout))):
         reward, future_weight = step.reward + discount * reward, discount * future_weight
-        rewards[i], discounts[i] = reward * reward_scale, future_weight
+        rewards[i], discounts[i] = reward, future_weight
     observations = [*(step.observation for step in rollout), rollout[-1].next_observation]
     actions = [step.action for step in rollout]
     return RolloutBatch(np.stack(observations), np.array(actions), rewards, discounts)
@@ -202,9 +159,8 @@ class SharedModel:
         gradient = np.concatenate([p.grad().asnumpy().ravel() for p in trainable(net)])
         gradient *= _MAX_GRADIENT_NORM / max(math.sqrt((gradient**2).sum()), _MAX_GRADIENT_NORM)
         self.updates += 1
-        count = int(self.updates[0])
         # Written as a blend, so that a race with another worker cannot make `square` negative.
         mean = self.mean[:] = 0.9 * self.mean + 0.1 * gradient
         square = self.square[:] = 0.999 * self.square + 0.001 * gradient**2
-        rate = self.learning_rate * math.sqrt(1 - 0.999**count) / (1 - 0.9**count)
+        rate = corrected_rate(self.learning_rate, int(self.updates[0]))
         self.weights -= rate * mean / (np.sqrt(square) + 1e-8)

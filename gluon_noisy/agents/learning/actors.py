@@ -9,7 +9,7 @@ import mxnet as mx
 import numpy as np
 
 from ... import resample_noise
-from ..envs.environments import Step
+from ..envs.playing import Step
 from ..networks import Network
 from ..settings import Settings
 
@@ -24,8 +24,9 @@ class Actor:
         self.ctx, self.actions = settings.context(), int(env.action_space.n)
         self.steps = 0
         self.span_left = 0.0
-        # Two views of one memory: a new MXNet array for each step costs half a forward pass.
-        self.observations = np.zeros((1, *env.observation_space.shape), np.float32)
+        # Two views of one memory: copying each observation would cost as much as a forward pass.
+        # Such an array can deadlock a fork if it is freed while in use, so every pass is awaited.
+        self.observations = np.zeros((1, *env.coding.shape), np.float32)
         self.input = mx.nd.from_numpy(self.observations.view())
 
     def observe(self, step: Step) -> None:
@@ -40,7 +41,7 @@ class Actor:
         return int(self.rng.integers(self.actions))
 
     def greedy_action(self, observation: np.ndarray) -> int:
-        self.observations[0] = observation  # safe, since the last pass was waited for
+        self.observations[0] = observation
         return int(self.net(self.input.as_in_context(self.ctx)).asnumpy().argmax())
 
 

@@ -1,51 +1,57 @@
-"""Adam for Gluon's `Trainer`, in one operator call."""
+"""Adam with few operator calls: on small arrays, a call takes longer than its arithmetic."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any
+from typing import NamedTuple
 
 import mxnet as mx
 import numpy as np
+from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
-
-class FusedAdam(mx.optimizer.Optimizer):
-    """The steps of ``"adam"``, whose call for each parameter takes longer than the arithmetic.
-
-    It has no weight decay or clipping, and one learning rate for all parameters.
-    """
-
-    def __init__(self, weights: Sequence[NDArray]) -> None:
-        super().__init__(learning_rate=0.001)
-        self.aggregate_num = 50  # the most that the operator takes
-        # Made now and changed in place, so that a run can save and restore them.
-        self.moments = {
-            id(weight): (weight.zeros_like(), weight.zeros_like()) for weight in weights
-        }
-        self.updates = np.zeros(1, np.int64)
-
-    def create_state_multi_precision(self, index: int, weight: NDArray) -> tuple[NDArray, NDArray]:
-        return self.moments[id(weight)]
-
-    def update_multi_precision(
-        self,
-        indices: Sequence[int],
-        weights: Sequence[NDArray],
-        gradients: Sequence[NDArray],
-        states: Sequence[Any],
-    ) -> None:
-        self.updates += indices[0] == 0  # a step of many parameters takes several calls
-        count, n = int(self.updates[0]), len(weights)
-        rate = self.learning_rate * math.sqrt(1 - 0.999**count) / (1 - 0.9**count)
-        mx.nd.contrib.multi_adamw_update(
-            weights, gradients, *zip(*states), _constant(self.rescale_grad, weights[0].ctx),
-            lrs=[rate] * n, wds=[0] * n, etas=[1] * n, out=weights,
-        )  # fmt: skip
+# The fused operator works as if every array were as large as its largest, and takes at most 50.
+_LARGEST_FUSED = 8192
+_MOST_FUSED = 50
 
 
-@lru_cache
-def _constant(value: float, ctx: mx.Context) -> NDArray:
-    return mx.nd.full(1, value, ctx)
+class _Arrays(NamedTuple):
+    weight: NDArray
+    gradient: NDArray
+    mean: NDArray
+    square: NDArray
+
+
+class FusedAdam:
+    """The steps of Gluon's ``"adam"``, without weight decay or clipping."""
+
+    def __init__(self, parameters: Sequence[Parameter], batch_size: int) -> None:
+        every = [
+            _Arrays(p.data(), p.grad(), p.data().zeros_like(), p.data().zeros_like())
+            for p in parameters
+        ]
+        # All that a run must save. The first array counts the updates.
+        self.state = [np.zeros(1, np.int64), *(x for each in every for x in each[2:])]
+        self._large = [x for x in every if x.weight.size > _LARGEST_FUSED]
+        small = [x for x in every if x.weight.size <= _LARGEST_FUSED]
+        self._groups = [small[i : i + _MOST_FUSED] for i in range(0, len(small), _MOST_FUSED)]
+        self._rescale = 1 / batch_size
+        self._rescale_array = mx.nd.full(1, self._rescale, every[0].weight.ctx)
+
+    def step(self, learning_rate: float) -> None:
+        self.state[0] += 1
+        rate = corrected_rate(learning_rate, int(self.state[0][0]))
+        for arrays in self._large:
+            mx.nd.adam_update(*arrays, lr=rate, rescale_grad=self._rescale, out=arrays.weight)
+        for group in self._groups:
+            weights, *others = zip(*group)
+            n = len(group)
+            mx.nd.contrib.multi_adamw_update(
+                weights, *others, self._rescale_array, [rate] * n, [0] * n, [1] * n, out=weights
+            )
+
+
+def corrected_rate(learning_rate: float, updates: int) -> float:
+    """Adam's moments start at 0, so the first ones are too small."""
+    return learning_rate * math.sqrt(1 - 0.999**updates) / (1 - 0.9**updates)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from itertools import chain, islice
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import mxnet as mx
 import numpy as np
-from mxnet.gluon import HybridBlock, Trainer
+from mxnet.gluon import HybridBlock
 
 from ... import clone, fresh_noise, hold_noise, no_noise
-from ..envs.environments import play
+from ..envs.playing import play
 from ..networks import STATIC, Network, copy_weights, to_device, trainable
 from ..settings import Settings
 from .actors import EpsilonGreedyActor, NoisyActor
@@ -26,28 +27,31 @@ def learn(
     net: Network, env: Any, settings: Settings, state: RunState
 ) -> Generator[tuple[int, list[float]]]:
     """Train `net`. Yield the steps taken so far, and the returns of episodes that just ended."""
+    start, total = state.steps_before, settings.steps
+    # A resumed run warms up again, to refill the replay buffer. Few steps must still teach.
+    settings = replace(settings, warmup_steps=min(settings.warmup_steps, (total - start) // 4))
     rng = np.random.default_rng(settings.seed)
     actor = (NoisyActor if settings.noisy else EpsilonGreedyActor)(net, env, settings, rng)
+    actor.steps = start
     learner = Learner(net, settings)
-    replay = Replay(
-        min(settings.replay_size, settings.steps), settings.return_steps, settings.discount
-    )
+    replay = Replay(min(settings.replay_size, total), settings.return_steps, settings.discount)
     reward_scale = RewardScale(settings)
-    state.keep("largest return", reward_scale.largest_sum)
-    state.keep("adam", learner.adam.updates, *chain(*learner.adam.moments.values()))
-    actor.steps = start = state.steps_before  # a resumed run fills the replay buffer again
+    state.keep("largest returns", reward_scale.peaks)
+    state.keep("adam", *learner.adam.state)
     round_every = settings.update_every * settings.updates_per_round
-    round_shape = settings.updates_per_round, settings.batch_size
 
     with hold_noise(net) if settings.noisy else nullcontext():  # the actor says when to resample
-        experience = islice(play(env, actor.act, settings.seed, settings), settings.steps - start)
+        experience = islice(play(env, actor.act, settings.seed, settings), total - start)
         for steps, step in enumerate(experience, start + 1):
             actor.observe(step)
             reward_scale.observe(step)
-            replay.add(step)
-            if steps - start >= settings.warmup_steps and steps % round_every == 0 and replay:
-                batches = replay.sample(round_shape, reward_scale.value, rng)
-                learner.learn(batches, progress=steps / settings.steps)
+            replay.add(step, is_last=steps == total)
+            is_due = steps % round_every == 0 or steps == total
+            if is_due and steps - start >= settings.warmup_steps and replay:
+                batches = replay.sample((settings.updates_per_round, settings.batch_size), rng)
+                batches = batches._replace(rewards=reward_scale.scaled(batches.rewards))
+                # Measured at the round's first step, or the last round's rate would be 0.
+                learner.learn(batches, progress=max(steps - round_every, 0) / total)
             if steps % settings.target_every == 0:
                 copy_weights(net, learner.target)
             yield steps, [] if step.episode_return is None else [step.episode_return]
@@ -62,31 +66,35 @@ class Learner:
         self.loss = Loss(net)
         self.targets.hybridize(**STATIC)
         self.loss.hybridize(**STATIC)
-        self.adam = FusedAdam([p.data() for p in trainable(net)])
-        self.trainer = Trainer(trainable(net), self.adam, kvstore=None)
+        self.adam = FusedAdam(trainable(net), settings.batch_size)
 
     def learn(self, stacked: Batch, progress: float) -> None:
         """Take a gradient step on each batch of a stack. `progress` is the run's finished share."""
         settings, ctx = self.settings, self.settings.context()
-        decay = settings.learning_rate_decay * progress
-        self.trainer.set_learning_rate(settings.learning_rate * (1 - decay))
-        batches = [Batch(*fields) for fields in zip(*(to_device(x, ctx) for x in stacked))]
-
-        with self._target_noise():
-            targets = [self.targets(x.next_observations, x.rewards, x.discounts) for x in batches]
+        rate = settings.learning_rate * (1 - settings.learning_rate_decay * progress)
+        targets = self._targets(stacked)
+        batches = zip(
+            to_device(stacked.observations, ctx), to_device(stacked.actions, ctx), targets
+        )
         with self._gradient_noise():
-            for batch, target in zip(batches, targets):
+            for batch in batches:
                 with mx.autograd.record():
-                    loss = self.loss(batch.observations, batch.actions, target)
+                    loss = self.loss(*batch)
                 loss.backward()
-                self.trainer.step(settings.batch_size)
+                self.adam.step(rate)
 
     # With exploration="paper", every call of a network draws anew, and its rows share the draw.
 
-    def _target_noise(self) -> AbstractContextManager[None]:
-        if self.settings.exploration == "noisy":
-            return no_noise(self.targets)  # noise would inflate the maximum
-        return fresh_noise(self.targets) if self.settings.noisy else nullcontext()
+    def _targets(self, stacked: Batch) -> Iterable[mx.nd.NDArray]:
+        fields = stacked.next_observations, stacked.rewards, stacked.discounts
+        arrays = [to_device(x, self.settings.context()) for x in fields]
+        if self.settings.exploration == "paper":
+            with fresh_noise(self.targets):
+                return [self.targets(*batch) for batch in zip(*arrays)]
+        # Noise would inflate the maximum. Without it, one call serves the whole round.
+        with no_noise(self.targets) if self.settings.noisy else nullcontext():
+            targets = self.targets(*(x.reshape((-1, *x.shape[2:])) for x in arrays))
+        return targets.reshape(stacked.rewards.shape)
 
     def _gradient_noise(self) -> AbstractContextManager[None]:
         if self.settings.exploration == "noisy":

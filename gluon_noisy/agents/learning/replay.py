@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..envs.environments import Step
+from ..envs.playing import Step
 
 
 class Batch(NamedTuple):
@@ -32,9 +32,9 @@ class Replay:
     def __len__(self) -> int:
         return min(self.added, self.capacity)
 
-    def add(self, step: Step) -> None:
+    def add(self, step: Step, is_last: bool = False) -> None:
         self.pending.append(step)
-        still_open = self.return_steps - 1 if step.episode_return is None else 0
+        still_open = 0 if is_last or step.episode_return is not None else self.return_steps - 1
         while len(self.pending) > still_open:
             reward = sum(s.reward * self.discount**i for i, s in enumerate(self.pending))
             discount = 0 if step.terminated else self.discount ** len(self.pending)
@@ -47,12 +47,9 @@ class Replay:
                 step.next_observation,
             )
 
-    def sample(
-        self, shape: tuple[int, ...], reward_scale: float, rng: np.random.Generator
-    ) -> Batch:
+    def sample(self, shape: tuple[int, ...], rng: np.random.Generator) -> Batch:
         slots = rng.integers(len(self), size=shape)
-        batch = Batch(*(column.take(slots, axis=0) for column in self.columns))
-        return batch._replace(rewards=batch.rewards * reward_scale)
+        return Batch(*(column.take(slots, axis=0) for column in self.columns))
 
     def _store(self, *row: Any) -> None:
         if not self.columns:

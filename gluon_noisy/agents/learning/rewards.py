@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import mmap
 
 import numpy as np
 
-from ..envs.environments import Step
+from ..envs.playing import Step
 from ..settings import Settings
+
+# An episode's peak is the largest size of its discounted sum of rewards. A peak is an outlier,
+# and does not set the scale, if it is over four times the fifth largest.
+PEAKS_KEPT = 5
+_OUTLIER_RATIO = 4
+# Outliers are clipped, in units of the usual peak. A prize keeps its lead over all other rewards,
+# so that the agent seeks it again. A penalty must not frighten the agent off for good.
+_CLIPPED_TO = (-1, 3)
 
 
 class RewardScale:
@@ -15,19 +24,28 @@ class RewardScale:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.discounted_sum = 0.0
         # In shared memory, since A3C's forked workers must agree on what a value means.
-        self.largest_sum = np.frombuffer(mmap.mmap(-1, 8), np.float64)
+        self.peaks = np.frombuffer(mmap.mmap(-1, 8 * PEAKS_KEPT), np.float64)
+        # An endless episode counts as several, each long enough for its sum to level off.
+        self._longest_episode = 5 / (1 - settings.discount) if settings.discount < 1 else math.inf
+        self._steps, self._sum, self._peak = 0, 0.0, 0.0  # of the running episode
 
     def observe(self, step: Step) -> None:
-        self.discounted_sum = self.settings.discount * self.discounted_sum + step.reward
-        if abs(self.discounted_sum) > self.largest_sum[0]:
-            self.largest_sum[0] = abs(self.discounted_sum)
-        if step.episode_return is not None:
-            self.discounted_sum = 0.0
+        self._steps += 1
+        self._sum = self.settings.discount * self._sum + step.reward
+        self._peak = max(self._peak, abs(self._sum))
+        if step.episode_return is not None or self._steps >= self._longest_episode:
+            smallest = self.peaks.argmin()
+            self.peaks[smallest] = max(self.peaks[smallest], self._peak)
+            self._steps, self._sum, self._peak = 0, 0.0, 0.0
 
-    @property
-    def value(self) -> float:
+    def scaled(self, rewards: np.ndarray) -> np.ndarray:
         if self.settings.reward_scale is not None:
-            return self.settings.reward_scale
-        return self.settings.largest_value / float(self.largest_sum[0] or 1)
+            return rewards * self.settings.reward_scale
+        values = np.clip(rewards / self._largest_usual_peak(), *_CLIPPED_TO)
+        return values * self.settings.largest_value
+
+    def _largest_usual_peak(self) -> float:
+        peaks = [peak for peak in self.peaks.tolist() if peak > 0]
+        limit = _OUTLIER_RATIO * min(peaks, default=math.inf)
+        return max(peak for peak in [*peaks, self._peak] if peak <= limit) or 1

@@ -28,6 +28,10 @@ class RunState:
                 array[:] = saved
             self._arrays[key] = array
 
+    @property
+    def has_learned(self) -> bool:
+        return "adam 0" in self._arrays and bool(self._arrays["adam 0"][0])  # it counts the updates
+
     def snapshot(self) -> dict[str, np.ndarray]:
         return {
             key: x.asnumpy() if isinstance(x, mx.nd.NDArray) else x.copy()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -10,11 +11,16 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from ..envs.environments import open_envs
+from ..envs.making import open_envs
+from ..envs.playing import seeded_globals
 from ..networks import new_network
 from ..settings import Settings, check_number
 from .folder import RunFolder
 from .policy import Scorer, exported_policy, greedy_actions
+
+
+class EpisodesCut(UserWarning):
+    """Some evaluation episodes had not ended at `evaluation_step_limit`."""
 
 
 def evaluate(
@@ -38,7 +44,7 @@ def evaluate(
     copies = check_number("evaluation_envs", copies, whole=True, low=0)
     policies = {"off": exported_policy(run)}
     mx.random.seed(settings.seed)
-    with ExitStack() as stack:
+    with seeded_globals(settings.seed), ExitStack() as stack:
         envs = open_envs(stack, settings, min(episodes, copies or 1))
         run.check_spaces(envs[0].coding)
         if settings.noisy and with_noise:
@@ -62,7 +68,7 @@ def greedy_returns(
 ) -> list[float]:
     """Play one episode for each seed, as many at a time as there are `envs`."""
     limit = envs[0].spec.max_episode_steps or settings.evaluation_step_limit
-    returns = [0.0] * len(seeds)
+    returns, cut = [0.0] * len(seeds), 0
     for start in range(0, len(seeds), len(envs)):
         group = zip(envs, seeds[start:])
         observations = np.stack([env.reset(seed=int(seed))[0] for env, seed in group])
@@ -71,9 +77,17 @@ def greedy_returns(
             actions = greedy_actions(policy, observations, ctx)
             for i in running.copy():
                 observations[i], reward, terminated, truncated, _ = envs[i].step(actions[i])
-                returns[start + i] += float(reward)
+                returns[start + i] += reward
                 if terminated or truncated:
                     running.remove(i)
             if not running:
                 break
+        cut += len(running)
+    if cut:
+        warnings.warn(
+            f"{cut} of {len(seeds)} evaluation episodes of {settings.env_id} were cut at "
+            f"{limit:,} steps (evaluation_step_limit), so their returns are partial",
+            EpisodesCut,
+            stacklevel=2,
+        )
     return returns

@@ -9,6 +9,7 @@ import io
 import json
 import math
 import os
+import re
 import shutil
 import sys
 import zipfile
@@ -16,7 +17,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import mxnet as mx
 import numpy as np
@@ -26,11 +27,13 @@ from mxnet.gluon import HybridBlock
 from ... import export
 from ..._files import DRAFTS, replacing, save_arrays
 from ..envs.coding import Coding
+from ..envs.ids import module_of
+from ..learning.rewards import PEAKS_KEPT
 from ..networks import Network
 from ..settings import Settings
 from . import space_records
 
-FORMAT = 2
+FORMAT = 3
 FILES = (
     "settings.json",
     "spaces.json",
@@ -45,18 +48,33 @@ FILES = (
 Row = dict[str, float]
 
 
+class History(NamedTuple):
+    steps: int
+    seconds: float
+    rows: list[Row]  # those of progress.csv
+    returns: list[float]  # of the training episodes since the last row
+
+
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+        self.path = Path(path).absolute()  # an environment may change the current folder
 
     def has(self, name: str) -> bool:
         return (self.path / name).exists()
 
+    def has_weights(self) -> bool:
+        return self.has("state.npz") or self.has("checkpoint.params")
+
     def check_is_new(self) -> None:
-        for name in filter(self.has, FILES):
+        found = [name for name in FILES if self.has(name)]
+        if found:
             raise FileExistsError(
-                f"{self.path} already holds a run ({name}): resume it, or choose another out"
+                f"{self.path} already holds a run ({found[0]}): resume it, or choose another out"
             )
+
+    def remove_run(self) -> None:
+        for name in reversed(FILES):
+            (self.path / name).unlink(missing_ok=True)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -89,8 +107,8 @@ class RunFolder:
         with self.reading("settings.json") as file:
             saved = {**json.loads(Path(file).read_bytes())}
             version = saved.pop("format", None)
-            if version not in (1, FORMAT):
-                raise ValueError(f"this release reads formats 1 and {FORMAT} only")
+            if version not in range(1, FORMAT + 1):
+                raise ValueError(f"this release reads formats 1 to {FORMAT} only")
             literals = {**saved.get("env_options", {})}
             saved["env_options"] = {key: ast.literal_eval(x) for key, x in literals.items()}
             return Settings(**(_from_format_1(saved) if version == 1 else saved))
@@ -98,10 +116,8 @@ class RunFolder:
     def settings_to_run(self) -> Settings:
         """The settings, if their environment can be made without importing what they name."""
         settings = self.read_settings()
-        module, colon, _ = settings.env_id.partition(":")
-        if colon and not all(part.isidentifier() for part in module.split(".")):
-            raise ValueError(f"{self.path} has the env_id {settings.env_id!r}, which is not an id")
-        if colon and module not in sys.modules:
+        module = module_of(settings.env_id)
+        if module and module not in sys.modules:
             raise ValueError(
                 f"{self.path} needs the module {module} for {settings.env_id!r}. If you trust that "
                 f"module, add `--import {module}` to the command, or import it first in Python"
@@ -126,11 +142,19 @@ class RunFolder:
 
     def read_state(self) -> dict[str, np.ndarray]:
         with self.reading("state.npz") as file, np.load(file, allow_pickle=False) as saved:
-            return dict(saved)
+            arrays = {name: saved[name] for name in saved if name != "log"}
+        if "largest return" in arrays:  # format 2 kept one
+            arrays["largest returns"] = arrays.pop("largest return").repeat(PEAKS_KEPT)
+        return arrays
 
-    def read_progress(self) -> list[Row]:
-        with self.reading("progress.csv") as name, open(name, encoding="utf-8-sig") as file:
-            return [{k: float(x or "nan") for k, x in row.items()} for row in csv.DictReader(file)]
+    def read_history(self) -> History:
+        """From the state if there is one, since a spreadsheet may have saved progress.csv again."""
+        if self.has("state.npz"):
+            with self.reading("state.npz") as file, np.load(file, allow_pickle=False) as saved:
+                return History(*json.loads(str(saved["log"])))
+        with self.reading("progress.csv") as file:
+            rows = _parse_progress(Path(file).read_text("utf-8-sig"))
+            return History(int(rows[-1]["step"]), rows[-1]["seconds"], rows, [])
 
     def load_network(self, net: Network, name: str) -> None:
         with self.reading(name) as file:
@@ -147,8 +171,8 @@ class RunFolder:
         with self._replacing("spaces.json") as draft:
             draft.write_text(_spaces_as_json(coding))
 
-    def save_state(self, arrays: dict[str, Any]) -> None:
-        np.savez(archive := io.BytesIO(), **arrays)
+    def save_state(self, arrays: dict[str, Any], history: History) -> None:
+        np.savez(archive := io.BytesIO(), **arrays, log=json.dumps(history))
         with self._replacing("state.npz") as draft:
             draft.write_bytes(archive.getbuffer())
 
@@ -179,7 +203,7 @@ class RunFolder:
 
 
 _DAMAGE = (
-    *(ValueError, TypeError, KeyError, SyntaxError, EOFError, AssertionError),
+    *(ValueError, TypeError, LookupError, SyntaxError, EOFError, AssertionError),
     *(zipfile.BadZipFile, mx.MXNetError),
 )
 
@@ -195,13 +219,32 @@ class _ShapeChecked(HybridBlock):
 
     def __init__(self, net: Network) -> None:
         super().__init__(prefix="")
-        self.net = net
+        self.net, self.centre = net.policy(), net.torso.centre
 
-    def hybrid_forward(self, F: Any, observations: Any) -> Any:
-        joined = F.concat(
-            self.net.torso.centre.var(), observations, dim=0, name="observation_shape"
-        )
+    def hybrid_forward(self, F: Any, observations: Any, centre: Any) -> Any:
+        joined = F.concat(centre, observations, dim=0, name="observation_shape")
         return self.net(joined.slice_axis(0, 1, None))
+
+
+def _parse_progress(text: str) -> list[Row]:
+    """A spreadsheet may change the delimiter, write 1.500,5 for 1500.5, and add cells."""
+    delimiter = max(",;\t", key=text.partition("\n")[0].count)
+    lines = csv.reader(text.lower().splitlines(), delimiter=delimiter)
+    names = [name.strip() for name in next(lines, [])]
+    has_decimal_commas = delimiter != "," and "," in text
+
+    def number(cell: str) -> float:
+        plain = cell.replace(".", "").replace(",", ".") if has_decimal_commas else cell
+        return float(plain.strip() or "nan")
+
+    def is_ours(name: str) -> bool:
+        return re.fullmatch(r"step|seconds|episodes|\w+_return|sigma_bar:.*", name) is not None
+
+    return [
+        {name: number(cell) for name, cell in zip(names, line) if is_ours(name)}
+        for line in lines
+        if any(map(str.strip, line))
+    ]
 
 
 def _spaces_as_json(coding: Coding) -> str:

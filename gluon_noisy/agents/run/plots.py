@@ -4,55 +4,75 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from itertools import cycle
+from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
 from ..settings import Settings
 from .folder import Row
 
+# Each way of exploring has one colour, in every plot.
+COLOURS = {"noisy": "C0", "classic": "C1", "paper": "C2"}
+SPARE_COLOURS = [f"C{i}" for i in range(4, 10)]
 
-def run_figure(rows: list[Row], settings: Settings) -> Figure:
-    panels = {
-        "return": [key for key in rows[0] if key.endswith("_return") and "max" not in key],
-        r"$\bar\Sigma$": [key for key in rows[0] if key.startswith("sigma_bar")],
-    }
-    panels = {label: keys for label, keys in panels.items() if keys}
-    figure, all_axes = _new_figure(len(panels))
-    title = f"{settings.env_id}: {settings.agent}, {settings.exploration}"
-    figure.suptitle(title, parse_math=False)
-    for axes, (label, keys) in zip(all_axes, panels.items()):
-        for key in keys:
-            name = key.removeprefix("sigma_bar:").removesuffix("_return")
-            axes.plot(*_curve(rows, key), ".-", label=name)
-        axes.set(xlabel="step", ylabel=label)
-        axes.legend()
+
+class Group(NamedTuple):
+    """What runs that differ only in seed have in common."""
+
+    env_id: str
+    exploration: str
+    label: str
+
+
+def run_figure(rows: list[Row], first_sigma_bar: dict[str, float], settings: Settings) -> Figure:
+    figure, panels = _new_figure(2 if first_sigma_bar else 1)
+    figure.suptitle(
+        f"{settings.env_id}: {settings.agent}, {settings.exploration}", parse_math=False
+    )
+    colour = COLOURS[settings.exploration]
+    panels[0].plot(*_curve(rows, "evaluation_return"), ".-", c=colour, label="evaluation")
+    panels[0].plot(*_curve(rows, "training_return"), ".:", c=colour, alpha=0.6, label="training")
+    panels[0].set(xlabel="step", ylabel="return", xlim=(0, None))
+    for (layer, first), spare in zip(first_sigma_bar.items(), cycle(SPARE_COLOURS)):
+        steps, values = _curve(rows, f"sigma_bar:{layer}")
+        panels[1].plot([0, *steps], [first, *values], ".-", c=spare, label=layer)
+        panels[1].set(xlabel="step", ylabel=r"$\bar\Sigma$")
+    for axes in panels:
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=3)
     return figure
 
 
-def comparison_figure(runs: Mapping[tuple[str, str], Sequence[list[Row]]]) -> Figure:
-    """`runs` are by environment and label. Each environment gets a panel, each label a colour."""
-    env_ids = list(dict.fromkeys(env_id for env_id, _ in runs))
-    labels = list(dict.fromkeys(label for _, label in runs))
-    figure, all_axes = _new_figure(len(env_ids))
-    lines = {}
-    for (env_id, label), group in runs.items():
-        axes = all_axes[env_ids.index(env_id)]
-        for rows in group:
-            colour = f"C{labels.index(label)}"
-            (lines[label],) = axes.plot(
-                *_curve(rows, "evaluation_return"), ".-", c=colour, alpha=0.7
-            )
+def comparison_figure(runs: Mapping[Group, Sequence[list[Row]]]) -> Figure:
+    """Each environment gets a panel, and each label a colour."""
+    env_ids = list(dict.fromkeys(group.env_id for group in runs))
+    figure, panels = _new_figure(len(env_ids))
+    colours, lines = _colours_by_label(list(runs)), {}
+    for group, histories in runs.items():
+        axes = panels[env_ids.index(group.env_id)]
+        for rows in histories:
+            curve = _curve(rows, "evaluation_return")
+            (lines[group.label],) = axes.plot(*curve, ".-", c=colours[group.label], alpha=0.7)
         axes.set(xlabel="step", ylabel="evaluation return")
-        axes.set_title(env_id, parse_math=False)
+        axes.set_title(group.env_id, parse_math=False)
     legend = figure.legend(lines.values(), lines, loc="outside lower center")
     for text in legend.get_texts():
         text.set_parse_math(False)
     return figure
 
 
+def _colours_by_label(groups: list[Group]) -> dict[str, str]:
+    """Of several labels that explore in one way, the first has its colour, the rest spare ones."""
+    colours: dict[str, str] = {}
+    spare = cycle(SPARE_COLOURS)
+    for label, exploration in sorted({(x.label, x.exploration) for x in groups}):
+        is_taken = COLOURS[exploration] in colours.values()
+        colours[label] = next(spare) if is_taken else COLOURS[exploration]
+    return colours
+
+
 def _new_figure(panels: int) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(5.5 * panels, 4), layout="constrained")
+    figure = Figure(figsize=(5.5 * panels, 4.4), layout="constrained")
     return figure, figure.subplots(1, panels, squeeze=False)[0]
 
 

@@ -4,8 +4,25 @@ from __future__ import annotations
 
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium import spaces
+
+
+def check_can_be_recorded(space: Any) -> None:
+    record(space)
+    if isinstance(space, spaces.Text) and not _has_stable_text():
+        raise ValueError(
+            "has a Text space, whose coding changes from process to process before Gymnasium 1.4"
+        )
+    parts = getattr(space, "spaces", ())
+    for part in parts.values() if isinstance(parts, dict) else parts:
+        check_can_be_recorded(part)
+
+
+def _has_stable_text() -> bool:
+    major, minor = map(int, gymnasium.__version__.split(".")[:2])
+    return (major, minor) >= (1, 4)
 
 
 def record(space: Any) -> dict[str, Any]:
@@ -23,11 +40,28 @@ def record(space: Any) -> dict[str, Any]:
         lengths = {"min_length": space.min_length, "max_length": space.max_length}
         return {"type": "Text", **lengths, "charset": list(space.character_list)}
     if isinstance(space, spaces.Dict):
-        return {"type": "Dict", "spaces": [[key, record(x)] for key, x in space.items()]}
+        return {
+            "type": "Dict",
+            "spaces": [[_plain_key(key), record(x)] for key, x in space.items()],
+        }
     for kind in (spaces.Tuple, spaces.OneOf):
         if isinstance(space, kind):
             return {"type": kind.__name__, "spaces": [record(x) for x in space.spaces]}
     return {"type": type(space).__name__}
+
+
+def _plain_key(key: Any) -> Any:
+    """A key that JSON can hold, and that finds the same entry of a dict once it is read back."""
+    key = key.item() if isinstance(key, np.generic) else key
+    if isinstance(key, tuple):
+        return [_plain_key(part) for part in key]
+    if key is None or isinstance(key, (str, int, float)):
+        return key
+    raise ValueError(f"has the key {key!r}, but a run can store only text, numbers and tuples")
+
+
+def _hashable(key: Any) -> Any:
+    return tuple(map(_hashable, key)) if isinstance(key, list) else key
 
 
 def _bound(values: np.ndarray) -> Any:
@@ -43,7 +77,7 @@ def rebuild(recorded: dict[str, Any]) -> Any:
         low, high = (np.full(shape, np.array(options[k], object), dtype) for k in ("low", "high"))
         return spaces.Box(low, high, dtype=dtype.type)
     if kind == "Dict":
-        return spaces.Dict([(key, rebuild(x)) for key, x in options["spaces"]])
+        return spaces.Dict([(_hashable(key), rebuild(x)) for key, x in options["spaces"]])
     if kind in ("Tuple", "OneOf"):
         return getattr(spaces, kind)([rebuild(x) for x in options["spaces"]])
     if kind in ("Discrete", "MultiBinary", "MultiDiscrete", "Text"):

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import math
 import os
-import signal
-import threading
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import fields, replace
 from typing import Any
 
 import mxnet as mx
 import numpy as np
-from tqdm import tqdm
 
-from ..envs.environments import NotFinite, is_atari, open_envs
+from .. import stops
+from ..envs.errors import WRAP_IT, Misfit
+from ..envs.games import is_atari
+from ..envs.making import open_envs
+from ..envs.playing import seeded_globals
 from ..learning import a3c, dqn
-from ..memory import check_fits
 from ..networks import Network, new_network
 from ..settings import Settings, defaults_for
+from . import memory, space_records
 from .folder import RunFolder
-from .log import Diverged, Log
+from .progress import Progress
+from .recorder import Diverged, Recorder
 
 
 def train(
@@ -39,14 +40,22 @@ def train(
     given, folder = Settings(env_id, **options), RunFolder(out)
     given.context()
     folder.check_is_new()
-    with ExitStack() as stack:
+    with stops.deferred(), seeded_globals(given.seed), ExitStack() as stack:
         (env,) = open_envs(stack, given, 1)
+        _check_spaces_can_be_saved(env)
         defaults = defaults_for(given.agent, bool(env.coding.image), is_atari(env))
         settings = Settings(env_id, **{**defaults, **options})
         net, envs = _prepare(stack, env, settings, calibrate=True)
         stack.enter_context(folder.locked())
         folder.check_is_new()  # another run may have come and gone meanwhile
-        return _run(Log(folder, net, envs, settings), env, progress)
+        recorder = Recorder(folder, net, envs, settings)
+        try:
+            _run(recorder, env, progress)
+        except Exception:
+            if not recorder.state.has_learned:  # nothing is lost, and the folder is free again
+                folder.remove_run()
+            raise
+    return recorder.best_return
 
 
 def resume(
@@ -54,27 +63,35 @@ def resume(
 ) -> float:
     """Continue a run to its planned total of steps, or to `steps`. It returns what `train` does."""
     run = RunFolder(folder)
-    run.settings_to_run()  # or the lock would be left in a folder that holds no run
-    with run.locked(), ExitStack() as stack:
+    seed = run.settings_to_run().seed  # before the lock, which must not be left where no run is
+    with stops.deferred(), seeded_globals(seed), run.locked(), ExitStack() as stack:
         settings = run.settings_to_run()
         settings = settings if steps is None else replace(settings, steps=steps)
         (env,) = open_envs(stack, settings, 1)
         run.check_spaces(env.coding)
-        has_weights = run.has("state.npz") or run.has("checkpoint.params")
-        log = Log(run, *_prepare(stack, env, settings, calibrate=not has_weights), settings)
-        if settings.steps < log.steps:
-            raise ValueError(f"steps is the new total, and {folder} has already taken {log.steps}")
-        return _run(log, env, progress)
+        net, envs = _prepare(stack, env, settings, calibrate=not run.has_weights())
+        recorder = Recorder(run, net, envs, settings)
+        if settings.steps < recorder.steps:
+            raise ValueError(
+                f"steps is the new total, and {folder} has already taken {recorder.steps}"
+            )
+        _run(recorder, env, progress)
+    return recorder.best_return
+
+
+def _check_spaces_can_be_saved(env: Any) -> None:
+    try:
+        space_records.check_can_be_recorded(env.coding.observation_space)
+        space_records.check_can_be_recorded(env.coding.action_space)
+    except ValueError as error:
+        raise ValueError(f"{env.env_id} {error}. {WRAP_IT}") from None
 
 
 def _prepare(
     stack: ExitStack, env: Any, settings: Settings, calibrate: bool
 ) -> tuple[Network, list[Any]]:
     """The network, and the environments to evaluate it on. Nothing is written yet."""
-    try:
-        check_fits(_memory_needs(env, settings))
-    except ValueError as error:
-        raise ValueError(f"this run {error}") from None
+    memory.check_fits(env.coding, settings)
     mx.random.seed(settings.seed)
     net = new_network(env, settings, settings.context())
     if calibrate:
@@ -84,104 +101,63 @@ def _prepare(
     return net, open_envs(stack, settings, copies) or [env]
 
 
-def _memory_needs(env: Any, settings: Settings) -> dict[str, int]:
-    """An estimate in bytes, from shapes alone."""
-    shapes = [p.shape for p in Network(env, settings).collect_params().values()]
-    features = math.prod(env.observation_space.shape)
-    stored = features * (1 if env.coding.image else 4)
-    # Gradients, Adam's moments, the target and the best network, and their saved copies.
-    network = 12 * 4 * sum(map(math.prod, shapes))
-    activations = 8 * 4 * (features + sum(shape[0] for shape in shapes if len(shape) == 2))
-    if settings.agent == "a3c":
-        each = network + settings.rollout_steps * activations
-        return {"the networks (workers, hidden_units)": (1 + settings.workers) * each}
-    a_round = settings.updates_per_round * 2 * (stored + 4 * features + 12)
-    return {
-        "the network (hidden_units)": network,
-        "replay (replay_size)": min(settings.replay_size, settings.steps) * (2 * stored + 24),
-        "batches (batch_size, updates_per_round)": settings.batch_size * (activations + a_round),
-    }
-
-
-def _run(log: Log, env: Any, progress: bool) -> float:
-    with _deferred_stop() as stops:
-        log.folder.save_settings(log.settings, env.coding)
-        try:
-            _learn(log, env, progress, stops)
-        except Diverged:
-            raise
-        except BaseException:
-            log.finish()
-            raise
-        log.finish()
-    return log.best_return
-
-
-def _learn(log: Log, env: Any, progress: bool, stops: list[int]) -> None:
-    settings, every = log.settings, log.settings.evaluate_every
-    if log.steps:  # new numbers, or a resumed run would replay its first episodes
-        seed = int(np.random.default_rng([settings.seed, log.steps]).integers(2**31))
+def _run(recorder: Recorder, env: Any, is_shown: bool) -> None:
+    """Train, and save what was learned however that ends."""
+    settings = recorder.settings
+    if recorder.steps:  # new numbers, or a resumed run would replay its first episodes
+        seed = int(np.random.default_rng([settings.seed, recorder.steps]).integers(2**31))
         settings = replace(settings, seed=seed)
         mx.random.seed(seed)
     learn = a3c.learn if settings.agent == "a3c" else dqn.learn
-    is_due = False
     with (
-        tqdm(total=settings.steps, initial=log.steps, unit="step", disable=not progress) as bar,
-        closing(learn(log.net, env, settings, log.state)) as reports,
+        seeded_globals(settings.seed),
+        closing(Progress(recorder.steps, settings.steps, is_shown)) as progress,
+        closing(learn(recorder.net, env, settings, recorder.state)) as reports,
     ):
-        while log.steps < settings.steps and not stops:
-            with _naming_the_step(f"after {log.steps} steps of training"):
-                steps, returns = next(reports)
-            must_save = steps // every > log.steps // every
-            bar.update(steps - log.steps)
-            log.steps = steps
-            log.returns += returns
-            is_due |= must_save
-            # The training instance is free only between episodes.
-            if is_due and not stops and (settings.evaluation_envs or returns):
-                _evaluate(log)
-                bar.set_postfix(best_return=log.best_return)
-                is_due, must_save = False, True
-            if must_save:
-                log.save()
-    if not stops and not log.is_evaluated:
-        _evaluate(log)
+        try:
+            _follow(reports, recorder, progress)
+        except Diverged:
+            raise
+        except BaseException:
+            recorder.finish()
+            raise
+        recorder.finish()
 
 
-def _evaluate(log: Log) -> None:
-    with _naming_the_step(f"in the evaluation after {log.steps} steps of training"):
-        log.evaluate()
+def _follow(
+    reports: Generator[tuple[int, list[float]]], recorder: Recorder, progress: Progress
+) -> None:
+    """Draw the agent's reports, which makes it train. Evaluate and save it when that is due."""
+    settings, every = recorder.settings, recorder.settings.evaluate_every
+    is_due = False
+    while recorder.steps < settings.steps:
+        stops.check()
+        with _naming_the_step(f"after {recorder.steps} steps of training"):
+            steps, returns = next(reports)
+        must_save = steps // every > recorder.steps // every
+        progress.advance_to(steps)
+        recorder.steps = steps
+        recorder.returns += returns
+        is_due |= must_save
+        # The training instance is free only between episodes.
+        if is_due and (settings.evaluation_envs or returns):
+            _evaluate(recorder, progress)
+            is_due, must_save = False, True
+        if must_save and steps < settings.steps:  # the last save follows anyway
+            recorder.save()
+    if not recorder.is_evaluated:
+        _evaluate(recorder, progress)
+
+
+def _evaluate(recorder: Recorder, progress: Progress) -> None:
+    with _naming_the_step(f"in the evaluation after {recorder.steps} steps of training"):
+        score = recorder.evaluate()
+    progress.show_evaluation(score, recorder.best_return)
 
 
 @contextmanager
 def _naming_the_step(when: str) -> Iterator[None]:
     try:
         yield
-    except NotFinite as error:
-        raise NotFinite(f"{error}, {when}") from None
-
-
-@contextmanager
-def _deferred_stop() -> Iterator[list[int]]:
-    """Hold back the first Ctrl-C or SIGTERM until the block ends, and list it meanwhile.
-
-    Raised at once, an exception could be lost in an array's finaliser.
-    """
-    stops: list[int] = []
-    if threading.current_thread() is not threading.main_thread():  # only that one gets signals
-        yield stops
-        return
-
-    def defer(number: int, _: Any) -> None:
-        stops.append(number)
-        signal.signal(signal.SIGINT, before[signal.SIGINT])  # a second Ctrl-C does not wait
-
-    before = {number: signal.signal(number, defer) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield stops
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-    if stops:
-        signal.raise_signal(stops[0])
-        raise KeyboardInterrupt  # its handler let the program go on, but the run is unfinished
+    except Misfit as error:
+        raise Misfit(f"{error.args[0]}, {when}") from error.__cause__

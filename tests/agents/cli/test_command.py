@@ -3,24 +3,23 @@ import os
 import re
 import resource
 import shutil
-import signal
 import subprocess
 import sys
-import time
 from dataclasses import fields
 from pathlib import Path
 
+import gymnasium as gym
 import imageio_ffmpeg
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
 from gluon_noisy.__main__ import main
-from gluon_noisy.agents import evaluate
+from gluon_noisy.agents import evaluate, train
 from gluon_noisy.agents.run.folder import RunFolder
 from gluon_noisy.agents.settings import A3C_DEFAULTS, Settings
 
-from helpers import FORMAT_1, read_progress, run_python
+from helpers import FORMAT_1, run_python
 
 COMMAND = [sys.executable, "-m", "gluon_noisy"]
 
@@ -28,7 +27,7 @@ COMMAND = [sys.executable, "-m", "gluon_noisy"]
 def test_train_then_evaluate_and_never_overwrite(tmp_path, capsys):
     arguments = ["train", "CartPole-v1", "--steps", "20", "--out", str(tmp_path)]
     main(arguments)
-    assert "20/20" in capsys.readouterr().err
+    assert "step 20 of 20" in capsys.readouterr().err
     main(["evaluate", str(tmp_path), "--episodes", "2"])
     assert [line[:9] for line in capsys.readouterr().out.splitlines()] == ["noise off", "noise on:"]
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
@@ -70,60 +69,57 @@ def test_a_missing_extra_is_named(module, env_id, extra, tmp_path):
         run_python(code, "train", env_id, "--out", tmp_path)
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
+def test_progress_is_a_bar_on_a_terminal_and_plain_lines_elsewhere(tmp_path, capsys, monkeypatch):
+    scores = iter([[5.0], [1.0]] * 2)
+    monkeypatch.setattr("gluon_noisy.agents.run.recorder.greedy_returns", lambda *_: next(scores))
+    arguments = ["train", "toy/Timed-v0", "--steps", "20", "--evaluate-every", "10", "--out"]
+    main([*arguments, str(tmp_path / "lines")])
+    assert capsys.readouterr().err == (
+        "step 10 of 20: return 5.00, best 5.00\nstep 20 of 20: return 1.00, best 5.00\n"
+    )
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    main([*arguments, str(tmp_path / "bar")])
+    assert re.search(r"20/20 .*return 1.00, best 5.00", capsys.readouterr().err.split("\r")[-1])
 
 
-def group_is_gone(group):
-    states = subprocess.run(["ps", "-o", "stat=", "-s", str(group)], capture_output=True).stdout
-    return all(state.startswith(b"Z") for state in states.split())
+def test_cut_episodes_get_a_plain_line(tmp_path, capsys):
+    main(f"train toy/Endless-v0 --steps 5 --evaluation-step-limit 9 --out {tmp_path}".split())
+    capsys.readouterr()
+    main(["evaluate", str(tmp_path), "--episodes", "2"])
+    said = set(capsys.readouterr().err.splitlines())
+    assert len(said) == 1
+    assert said.pop().startswith(
+        "gluon-noisy: 2 of 2 evaluation episodes of toy/Endless-v0 were cut"
+    )
 
 
-@pytest.mark.parametrize(
-    ("agent", "stop"),
-    [
-        ("dqn", signal.SIGTERM),
-        ("a3c", signal.SIGINT),
-        ("a3c", signal.SIGTERM),
-        ("a3c", signal.SIGKILL),
-    ],
-)
-def test_a_stopped_run_is_kept_and_resumes_and_leaves_no_process(agent, stop, tmp_path):
-    arguments = ["train", "CartPole-v1", "--agent", agent, "--steps", "1e7", "--out", tmp_path]
-    with subprocess.Popen(
-        [*COMMAND, *arguments, "--evaluate-every", "300", "--evaluation-episodes", "1"],
-        stderr=subprocess.PIPE,
-        start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
-        try:
-            wait_until((tmp_path / "progress.csv").exists)
-            with pytest.raises(SystemExit, match="another process is training"):
-                main(["resume", str(tmp_path)])
-            # Terminals and schedulers signal the whole group; a kill reaches the parent alone.
-            (os.kill if stop == signal.SIGKILL else os.killpg)(process.pid, stop)
-            said = process.communicate(timeout=60)[1].decode()
-            wait_until(lambda: group_is_gone(process.pid))
-        finally:
-            process.kill()
-    if stop != signal.SIGKILL:
-        assert process.returncode == 128 + stop
-        assert said.endswith(f"gluon-noisy resume {tmp_path}\n")
-        assert (tmp_path / "curves.png").exists()
-    before = read_progress(tmp_path)
-    total = int(before[-1]["step"]) + 1000
-    main(["resume", str(tmp_path), "--steps", str(total)])
-    assert read_progress(tmp_path)[: len(before)] == before
-    assert int(read_progress(tmp_path)[-1]["step"]) == total
+def test_relative_paths_stay_put_if_the_environment_changes_folder(register, tmp_path, monkeypatch):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    env_id = register(lambda: os.chdir(elsewhere) or gym.make("toy/Timed-v0").unwrapped)
+    for use in (
+        lambda: main(["train", env_id, "--steps", "5", "--out", "run"]),
+        lambda: main(["resume", "run", "--steps", "9"]),
+        lambda: train(env_id, out="other", steps=5, progress=False),
+        lambda: main(["evaluate", "run", "other", "--episodes", "1", "--plot", "curves.png"]),
+    ):
+        monkeypatch.chdir(tmp_path)
+        use()
+    assert {x.name for x in tmp_path.iterdir()} == {"run", "other", "curves.png", "elsewhere"}
+    assert not list(elsewhere.iterdir())
 
 
 def test_every_setting_is_an_option_with_its_meaning_and_default(capsys, tmp_path):
     with pytest.raises(SystemExit):
         main(["train", "--help"])
     text = "".join(capsys.readouterr().out.split())
+    first = text[text.index("whatmostrunsneed:") : text.index("theenvironment:")]
+    assert re.findall("--[a-z]+", first) == [
+        "--out",
+        "--agent",
+        "--exploration",
+        "--steps",
+        "--seed",
+    ]
     for field in fields(Settings)[2:]:
         assert f"--{field.name.replace('_', '-')}" in text
         assert "".join(field.metadata["meaning"].split()) + "(default:" in text
@@ -153,7 +149,7 @@ def test_every_setting_is_an_option_with_its_meaning_and_default(capsys, tmp_pat
 
 
 def test_the_last_line_scores_new_episodes(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("gluon_noisy.agents.run.log.greedy_returns", lambda *_: [499.0])
+    monkeypatch.setattr("gluon_noisy.agents.run.recorder.greedy_returns", lambda *_: [499.0])
     main(["train", "CartPole-v1", "--steps", "5", "--out", str(tmp_path)])
     score = np.mean(evaluate(tmp_path)["off"])
     assert score < 400
@@ -211,11 +207,11 @@ def test_several_runs_give_one_table_and_one_plot(tmp_path, capsys, monkeypatch)
     rows = [re.split(r"  +", line) for line in capsys.readouterr().out.splitlines()[1:-1]]
     # The sample deviation is √7, and Student's t for two degrees of freedom is 4.3027.
     assert rows == [
-        ["CartPole-v1", "dueling, paper, learning_rate=0.25", "3", "3.00 (-3.57 to 9.57)"],
-        ["CartPole-v1", "dueling, paper, learning_rate=0.5", "1", "4.00"],
+        ["CartPole-v1", "dueling, paper, learning_rate=0.25", "3", "9,000", "3.00 (-3.57 to 9.57)"],
+        ["CartPole-v1", "dueling, paper, learning_rate=0.5", "1", "9,000", "4.00"],
     ]
     lines = figures[0].axes[0].lines
-    assert [line.get_color() for line in lines] == ["C0"] * 3 + ["C1"]
+    assert [line.get_color() for line in lines] == ["C2"] * 3 + ["C4"]  # paper's, then a spare
     assert max(lines[0].get_ydata()) == 163.3
 
 

@@ -7,7 +7,8 @@ import pytest
 from gymnasium import spaces
 
 from gluon_noisy.agents import evaluate, train
-from gluon_noisy.agents.envs.environments import make_env
+from gluon_noisy.agents.envs.coding import Coding
+from gluon_noisy.agents.envs.making import make_env
 from gluon_noisy.agents.networks import new_network
 from gluon_noisy.agents.settings import Settings
 
@@ -52,6 +53,7 @@ def wrapped_pong():
     return gym.wrappers.FrameStackObservation(env, 2)
 
 
+@pytest.mark.filterwarnings("ignore:.*were cut at")
 @pytest.mark.parametrize(
     ("env_id", "options", "shape"),
     [
@@ -67,3 +69,32 @@ def test_atari_is_prepared_by_what_it_shows(env_id, options, shape, register, tm
     assert make_env(env_id, options).reset(seed=0)[0].shape == shape
     brief = {"steps": 5, "evaluation_step_limit": 2, "evaluation_envs": 0, "evaluation_episodes": 1}
     assert train(env_id, out=tmp_path, env_options=options, **{**QUICK, **brief}) == 0
+
+
+@pytest.mark.parametrize("options", [{}, {"frameskip": 2}])
+def test_ataris_time_limit_counts_steps(options):
+    env = make_env("ALE/Pong-v5", {"max_episode_steps": 20, **options})
+    env.reset(seed=0)
+    assert [env.step(0)[3] for _ in range(20)] == [False] * 19 + [True]
+    assert env.spec.max_episode_steps == 20
+
+
+def test_a_game_without_noop_passes_the_check_of_gymnasium_1_1(monkeypatch):
+    class Insisting(gym.wrappers.AtariPreprocessing):
+        def __init__(self, env, *arguments):
+            assert env.unwrapped.get_action_meanings()[0] == "NOOP"
+            super().__init__(env, *arguments)
+
+    monkeypatch.setattr(gym.wrappers, "AtariPreprocessing", Insisting)
+    env = make_env("ALE/Backgammon-v5")
+    assert env.unwrapped.get_action_meanings()[0] == "FIRE"
+
+
+def test_every_combination_of_nested_actions_has_one_number():
+    pair = spaces.Tuple([spaces.Discrete(2, start=5), spaces.MultiBinary(2)])
+    space = spaces.Dict(a=pair, b=spaces.Discrete(3))
+    coding = Coding(spaces.Discrete(1), space, "auto")
+    actions = [coding.action(number) for number in range(coding.actions)]
+    assert all(map(space.contains, actions))
+    assert len(set(map(str, actions))) == 24
+    assert [x["b"] for x in actions[:4]] == [0, 1, 2, 0]

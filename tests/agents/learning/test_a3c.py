@@ -7,7 +7,8 @@ import pytest
 
 from gluon_noisy import clone, hold_noise
 from gluon_noisy.agents import train
-from gluon_noisy.agents.envs.environments import Step, make_env
+from gluon_noisy.agents.envs.making import make_env
+from gluon_noisy.agents.envs.playing import Step
 from gluon_noisy.agents.learning import a3c
 from gluon_noisy.agents.learning.rewards import RewardScale
 from gluon_noisy.agents.learning.state import RunState
@@ -21,9 +22,9 @@ from helpers import assert_all_close, assert_close, batch, differ, values
 def test_rollouts_bootstrap_unless_terminal(terminated, weights):
     a, b, c = np.eye(3)
     rollout = [Step(a, 1, 2.0, b, False, None), Step(b, 0, 4.0, c, terminated, 6.0)]
-    x = a3c.rollout_batch(rollout, discount=0.5, reward_scale=3)
+    x = a3c.rollout_batch(rollout, discount=0.5)
     assert_close(x.observations, np.eye(3))
-    assert_all_close([x.actions, x.rewards, x.discounts], np.array([[1, 0], [12, 12], weights]))
+    assert_all_close([x.actions, x.rewards, x.discounts], np.array([[1, 0], [4, 4], weights]))
 
 
 def test_the_loss_matches_numpy():
@@ -81,7 +82,7 @@ def test_each_worker_and_each_rollout_has_its_own_noise():
     shared.apply_gradients = check_gradient
     for worker in range(2):
         mx.random.seed(0)  # as after a fork
-        reports = a3c._rollouts(net, shared, RewardScale(settings), env, settings, worker)
+        reports = a3c._work(net, shared, RewardScale(settings), settings, worker)
         assert [n for n, _ in reports] == [4, 4]
     rollouts = [outputs[i : i + 4] for i in range(0, 16, 4)]
     assert not any(differ(rollout[0], x) for rollout in rollouts for x in rollout)

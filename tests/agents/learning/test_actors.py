@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from gluon_noisy import hold_noise
-from gluon_noisy.agents.envs.environments import make_env, play
+from gluon_noisy.agents.envs.making import make_env
+from gluon_noisy.agents.envs.playing import play
 from gluon_noisy.agents.learning import actors
 from gluon_noisy.agents.networks import new_network
 from gluon_noisy.agents.settings import Settings

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from gluon_noisy import clone, hold_noise, sigma_bar, to_dense
-from gluon_noisy.agents.envs.environments import make_env
+from gluon_noisy.agents.envs.making import make_env
 from gluon_noisy.agents.learning import dqn
 from gluon_noisy.agents.learning.replay import Batch
 from gluon_noisy.agents.learning.state import RunState
@@ -68,7 +68,8 @@ def test_each_schedule_draws_where_it_says(exploration):
         for _ in range(2):
             learner.learn(stack(equal_rows, equal_rows), progress=0)
         assert not differ(acting, net(batch(1, 4)))
-    assert differ(targets[0], targets[1]) == paper
+    first_round = mx.nd.concat(*targets, dim=0).reshape((4, 16))
+    assert differ(first_round[0], first_round[1]) == paper
     assert differ(losses[0][0], losses[0][1]) != paper  # between rows
     assert differ(losses[0], losses[1]) == paper  # within a round
     assert differ(losses[0], losses[2])  # between rounds
@@ -111,7 +112,7 @@ def test_the_loop_keeps_its_update_rate_and_learns_sigma(monkeypatch):
 
     monkeypatch.setattr(dqn.Learner, "learn", counted)
     assert [steps for steps, _ in dqn.learn(net, env, settings, RunState())] == list(range(1, 61))
-    assert rounds == [((3, 16), share) for share in (0.5, 0.75, 1)]
+    assert rounds == [((3, 16), share) for share in (0, 0.25, 0.5, 0.75)]
     assert all(value != before[layer] for layer, value in sigma_bar(net).items())
 
 

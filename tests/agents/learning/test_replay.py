@@ -1,6 +1,6 @@
 import numpy as np
 
-from gluon_noisy.agents.envs.environments import Step
+from gluon_noisy.agents.envs.playing import Step
 from gluon_noisy.agents.learning.replay import Replay
 
 
@@ -11,8 +11,8 @@ def episode(rewards, terminated):
         yield Step(before, i, reward, after, last and terminated, sum(rewards) if last else None)
 
 
-def transitions(replay, reward_scale=1):
-    x = replay.sample((200,), reward_scale, np.random.default_rng(0))
+def transitions(replay):
+    x = replay.sample((200,), np.random.default_rng(0))
     assert x.observations.dtype == x.next_observations.dtype == np.uint8
     ends = x.observations[:, 0], x.next_observations[:, 0]
     return set(zip(*ends, x.actions, x.rewards, x.discounts))
@@ -37,8 +37,8 @@ def test_the_oldest_transitions_go_first():
     assert transitions(replay) == {(1, 2, 1, 2, 1), (2, 3, 2, 3, 0)}
 
 
-def test_rewards_are_scaled_as_they_are_sampled():
-    replay = Replay(2, return_steps=1, discount=1)
-    replay.add(*episode([3], terminated=True))
-    assert transitions(replay, reward_scale=0.5) == {(0, 1, 0, 1.5, 0)}
-    assert transitions(replay, reward_scale=2) == {(0, 1, 0, 6, 0)}
+def test_the_last_step_of_a_run_leaves_nothing_pending():
+    replay, steps = Replay(9, return_steps=5, discount=1), episode([1, 2, 4], terminated=True)
+    replay.add(next(steps))
+    replay.add(next(steps), is_last=True)
+    assert transitions(replay) == {(0, 2, 0, 3, 1), (1, 2, 1, 2, 1)}

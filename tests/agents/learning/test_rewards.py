@@ -1,9 +1,12 @@
 import multiprocessing
+from itertools import count
 
+import gymnasium as gym
+import numpy as np
 import pytest
 
-from gluon_noisy.agents import train
-from gluon_noisy.agents.envs.environments import Step
+from gluon_noisy.agents import evaluate, load_policy, train
+from gluon_noisy.agents.envs.playing import Step
 from gluon_noisy.agents.learning.rewards import RewardScale
 from gluon_noisy.agents.settings import Settings
 
@@ -12,26 +15,109 @@ def paid(reward, last=False):
     return Step(None, 0, reward, None, last, 0.0 if last else None)
 
 
+def factor(scale):
+    return scale.scaled(np.array(1e-9)) * 1e9
+
+
+def scale_after(peaks, **options):
+    scale = RewardScale(Settings("", **options))
+    for peak in peaks:
+        scale.observe(paid(peak, last=True))
+    return scale
+
+
 @pytest.mark.parametrize(
     ("reward_scale", "expected"), [(None, [5, 5 / 4, 5 / 6, 5 / 6, 5 / 6, 5 / 7]), (0.3, [0.3] * 6)]
 )
 def test_the_scale_follows_the_largest_discounted_sum_unless_given(reward_scale, expected):
-    scale, seen = (
-        RewardScale(Settings("", discount=0.5, reward_scale=reward_scale, largest_value=5)),
-        [],
-    )
+    scale, seen = scale_after([], discount=0.5, reward_scale=reward_scale, largest_value=5), []
     for step in [paid(0), paid(4), paid(4, last=True), paid(5), paid(0, last=True), paid(-7)]:
         scale.observe(step)
-        seen.append(scale.value)
+        seen.append(factor(scale))
     assert seen == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("peaks", "usual"),
+    [
+        ([-1e4, 20], 20),
+        ([20, 30, -1e4, 1e9, 25, -1e4, -500, 10], 30),
+        ([0, 0, 1e4, 0], 1e4),  # a prize among zeros is no outlier
+        ([1] * 9 + [1e4] * 5, 1e4),  # nor is one that keeps coming
+    ],
+)
+def test_a_few_outliers_do_not_set_the_scale_and_are_clipped(peaks, usual):
+    scaled = scale_after(peaks).scaled(np.array([usual, -1e12, 1e12]))
+    assert scaled == pytest.approx([10, -10, 30])
+    assert scale_after(peaks, reward_scale=2).scaled(np.array(1e12)) == 2e12
+
+
+def test_an_endless_episode_recovers_from_an_outlier():
+    scale = RewardScale(Settings(""))
+    for step in range(1000):
+        scale.observe(paid(-1e6 if step == 10 else 1))
+    assert factor(scale) == pytest.approx(10 / 100, rel=0.01)
 
 
 def test_forked_workers_share_the_scale():
     scale = RewardScale(Settings(""))
-    worker = multiprocessing.get_context("fork").Process(target=scale.observe, args=[paid(50)])
+    worker = multiprocessing.get_context("fork").Process(
+        target=scale.observe, args=[paid(50, True)]
+    )
     worker.start()
     worker.join()
-    assert scale.value == 10 / 50
+    assert factor(scale) == pytest.approx(10 / 50)
+
+
+class Mishaps(gym.Wrapper):
+    """Pays `reward` whenever `counter` is one of `steps`."""
+
+    def __init__(self, env, reward, steps, counter):
+        super().__init__(env)
+        self.mishap, self.mishap_steps, self.counter = reward, steps, counter
+
+    def step(self, action):
+        observation, reward, *rest = self.env.step(action)
+        return (
+            observation,
+            self.mishap if next(self.counter) in self.mishap_steps else reward,
+            *rest,
+        )
+
+
+@pytest.mark.parametrize(
+    ("agent", "task", "steps", "mishaps", "good"),
+    [
+        ("dqn", "CartPole-v1", 8000, (1005, 1300, 1900), 200),
+        ("a3c", "toy/GuessTiny-v0", 3000, (3, 50, 400), 9e-4),
+    ],
+)
+def test_huge_penalties_do_not_spoil_a_run(agent, task, steps, mishaps, good, register, tmp_path):
+    counter = count()
+    env_id = register(lambda: Mishaps(gym.make(task).unwrapped, -1e4, mishaps, counter))
+    options = {"env_options": {"max_episode_steps": gym.spec(task).max_episode_steps}}
+    train(env_id, out=tmp_path, agent=agent, steps=steps, workers=1, progress=False, **options)
+    counter = count(10_000)
+    assert np.mean(evaluate(tmp_path, 5, with_noise=False)["off"]) > good
+
+
+class Lottery(gym.Env):
+    """Action 0 pays 1. Action 1 pays 1,000, one time in 50."""
+
+    observation_space, action_space = gym.spaces.Discrete(1), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        return 0, 1000.0 * (self.np_random.random() < 0.02) if action else 1.0, True, False, {}
+
+
+def test_a_rare_large_prize_is_learned(register, tmp_path):
+    options = {"steps": 3000, "evaluate_every": 3000, "progress": False}
+    train(register(Lottery), out=tmp_path, **options)
+    assert load_policy(tmp_path)(0) == 1
 
 
 @pytest.mark.parametrize(("size", "prize"), [("Tiny", 1e-4), ("Huge", 1e4)])

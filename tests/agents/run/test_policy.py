@@ -23,6 +23,7 @@ SPACES = [
     spaces.Box(0, 1, (3, 3, 2), bool),
     spaces.Text(3, charset="cab"),
     spaces.Dict([("z", spaces.Discrete(2)), (1, spaces.Tuple([spaces.Box(0, 9, (2,), int)]))]),
+    spaces.Dict([((1, ("a", 2)), spaces.Discrete(2)), (np.int64(3), spaces.Discrete(3))]),
     spaces.OneOf([spaces.Discrete(2), spaces.Box(0, 1, (3,))]),
 ]
 
@@ -80,7 +81,7 @@ def test_a_format_1_policy_plays_the_episode_that_evaluate_does(tmp_path):
         observation, _, over, _, _ = env.step(policy(observation.tolist()))
         steps += 1
     assert [steps] == evaluate(FORMAT_1, 1)["off"]
-    for bad in ([0.0], [[0.0] * 4], [np.nan] * 4):
+    for bad in ([0.0], [[0.0] * 4] * 2, [np.nan] * 4):
         with pytest.raises(ValueError, match="is not of Box"):
             policy(bad)
 

@@ -14,7 +14,7 @@ from gluon_noisy.agents.learning import actors, dqn
 from gluon_noisy.agents.learning.rewards import RewardScale
 from gluon_noisy.agents.run.folder import FILES, RunFolder
 
-from helpers import FORMAT_1, QUICK, assert_all_close, read_progress
+from helpers import FORMAT_1, FORMAT_2, QUICK, assert_all_close, differ, read_progress
 
 
 def interrupt_at(monkeypatch, step):
@@ -33,16 +33,20 @@ def test_everything_is_carried_on(agent, tmp_path):
     best = train("toy/GuessHuge-v0", out=tmp_path, agent=agent, **QUICK)
     run, rows = RunFolder(tmp_path), read_progress(tmp_path)
     before = run.read_state()
-    assert before["largest return"] > 1e4
+    assert before["largest returns"].min() > 1e4
     assert resume(tmp_path, 601, progress=False) >= best
     after = run.read_state()
     assert read_progress(tmp_path)[:-1] == rows
     assert float(read_progress(tmp_path)[-1]["seconds"]) >= float(rows[-1]["seconds"])
     assert run.read_settings().steps == 601
-    # One more step is one more update for A3C, and none for DQN.
-    assert after["adam 0"] == before["adam 0"] + (agent == "a3c") > 50
-    for name in before.keys() - {"log", "adam 0"}:
-        tolerance = 0 if agent == "dqn" else 0.1 * max(1, np.abs(before[name]).max())
+    # One more step is one more update for A3C, and one round for DQN.
+    assert after["adam 0"] == before["adam 0"] + (1 if agent == "a3c" else 8) > 50
+    for name in before.keys() - {"adam 0"}:
+        if agent == "dqn" and name.startswith("adam"):
+            # The second moments follow the first, and can only fall by 0.999 in each update.
+            assert int(name.split()[1]) % 2 or (after[name] >= 0.99 * before[name]).all()
+            continue
+        tolerance = 0.1 * max(1, np.abs(before[name]).max())
         np.testing.assert_allclose(after[name], before[name], atol=tolerance, err_msg=name)
         assert before[name].any() or "centre" in name
 
@@ -56,7 +60,7 @@ def test_the_schedules_go_on_and_updates_wait_for_the_replay(tmp_path, monkeypat
     monkeypatch.setattr(dqn.Learner, "learn", lambda *_, progress: shares.append(progress))
     resume(tmp_path, progress=False)
     assert epsilon_steps == list(range(400, 600))
-    assert 450 / 600 <= shares[0] < 490 / 600
+    assert shares[0] == 448 / 600  # the first round after 50 steps of warm-up ends at step 480
     rows = read_progress(tmp_path)
     assert [row["step"] for row in rows] == ["300", "400", "600"]
     assert sum(int(row["episodes"]) for row in rows) == 600 / 4
@@ -64,7 +68,7 @@ def test_the_schedules_go_on_and_updates_wait_for_the_replay(tmp_path, monkeypat
 
 def test_a_worse_evaluation_leaves_the_earlier_best(tmp_path, monkeypatch):
     scores = iter([[5.0], [1.0], [2.0]])
-    monkeypatch.setattr("gluon_noisy.agents.run.log.greedy_returns", lambda *_: next(scores))
+    monkeypatch.setattr("gluon_noisy.agents.run.recorder.greedy_returns", lambda *_: next(scores))
     train("CartPole-v1", out=tmp_path, **QUICK)
     best = (tmp_path / "best.params").read_bytes()
     assert resume(tmp_path, 900, progress=False) == 5
@@ -93,17 +97,52 @@ def test_a_kill_before_any_write_leaves_a_run_that_resumes(tmp_path, monkeypatch
         assert len(evaluate(folder, 1)["on"]) == 1
 
 
-def test_a_format_1_run_resumes_from_its_weights(tmp_path):
+def test_a_format_1_run_resumes_from_its_weights(tmp_path, monkeypatch):
     folder = shutil.copytree(FORMAT_1, tmp_path / "run")
     rows, returns = read_progress(folder), evaluate(folder, 3)["off"]
     assert resume(folder, progress=False) == 163.3  # it had finished
     assert (read_progress(folder), evaluate(folder, 3)["off"]) == (rows, returns)
+    monkeypatch.setattr(dqn.Learner, "learn", lambda *_, progress: None)
     resume(folder, 9005, progress=False)
     assert read_progress(folder)[:-1] == rows
     old, new = (mx.nd.load(str(x / "checkpoint.params")) for x in (FORMAT_1, folder))
     assert_all_close([new[name] for name in old], list(old.values()), 0)
     saved = json.loads((folder / "settings.json").read_text())
-    assert (saved["format"], saved["exploration"], saved["reward_scale"]) == (2, "paper", 0.1)
+    assert (saved["format"], saved["exploration"], saved["reward_scale"]) == (3, "paper", 0.1)
+
+
+def test_a_format_2_run_evaluates_and_resumes_whole(tmp_path, monkeypatch):
+    folder = shutil.copytree(FORMAT_2, tmp_path / "run")
+    rows, old = read_progress(folder), dict(np.load(folder / "state.npz"))
+    assert min(evaluate(folder, 5)["off"]) > 150  # it scored 420 when saved
+    with monkeypatch.context() as patch:
+        patch.setattr(dqn.Learner, "learn", lambda *_, progress: None)
+        assert resume(folder, 6005, progress=False) >= 464.2
+    new = RunFolder(folder).read_state()
+    assert new.pop("largest returns").tolist() == old["largest return"].tolist() * 5
+    assert new.keys() == old.keys() - {"largest return", "log"}
+    for name in (name for name in new if not name.startswith("best")):
+        np.testing.assert_array_equal(new[name], old[name], name)
+    resume(folder, 6200, progress=False)
+    assert read_progress(folder)[:-2] == rows
+    assert RunFolder(folder).read_state()["adam 0"] > old["adam 0"]
+    assert RunFolder(folder).read_settings().env_options == {"sutton_barto_reward": False}
+
+
+def test_few_steps_still_teach_something(tmp_path):
+    def weights():
+        return mx.nd.load(str(tmp_path / "checkpoint.params"))["scores.2.weight"]
+
+    train("toy/GuessTiny-v0", out=tmp_path, steps=20, progress=False)
+    updates = [RunFolder(tmp_path).read_state()["adam 0"][0]]
+    for total in (23, 900, 1800):
+        before = weights()
+        best = resume(tmp_path, total, progress=False)
+        updates.append(RunFolder(tmp_path).read_state()["adam 0"][0])
+        assert differ(weights(), before)
+    # A round of 8 at every 32nd step after the first quarter of the new steps, and at the last.
+    assert np.diff([0, *updates]).tolist() == [8, 8, 8 * 22, 8 * 22]
+    assert best > 6e-4  # chance scores 3.3e-4
 
 
 def test_what_cannot_be_resumed_is_left_as_it_was(register, tmp_path):

@@ -1,15 +1,21 @@
 import json
+import os
+import random
 import shutil
+from contextlib import nullcontext
 from dataclasses import asdict
+from pathlib import Path
 
 import gymnasium as gym
 import mxnet as mx
 import numpy as np
 import pytest
 
-from gluon_noisy.agents import evaluate, train
-from gluon_noisy.agents.envs.environments import make_env
+from gluon_noisy.agents import evaluate, resume, train
+from gluon_noisy.agents.envs.making import make_env
+from gluon_noisy.agents.run import memory
 from gluon_noisy.agents.run.folder import FILES, RunFolder
+from gluon_noisy.agents.settings import Settings
 
 from helpers import FORMAT_1, QUICK, read_progress
 
@@ -28,7 +34,7 @@ def test_every_agent_learns_and_fills_its_folder(agent, exploration, tmp_path):
     assert ("on" in returns) == (exploration != "classic")
 
 
-@pytest.mark.parametrize("name", ["Offset", "MultiBinary", "Dict", "Pixels"])
+@pytest.mark.parametrize("name", ["Offset", "MultiBinary", "Tuple", "Dict", "Pixels"])
 def test_any_discrete_actions_and_fixed_observations_work(name, tmp_path):
     assert train(f"toy/{name}-v0", out=tmp_path, **QUICK) == 4
     symbol = mx.sym.load(str(tmp_path / "policy-symbol.json"))
@@ -38,10 +44,12 @@ def test_any_discrete_actions_and_fixed_observations_work(name, tmp_path):
     assert shapes == [(7, env.action_space.n)]
 
 
-def test_evaluation_ends_without_a_time_limit(tmp_path):
-    assert train("toy/Endless-v0", out=tmp_path, evaluation_step_limit=9, **QUICK) == 9
+def test_evaluation_ends_without_a_time_limit_and_says_so(tmp_path):
+    with pytest.warns(UserWarning, match="3 of 3 evaluation episodes .* cut at 9 steps"):
+        assert train("toy/Endless-v0", out=tmp_path, evaluation_step_limit=9, **QUICK) == 9
 
 
+@pytest.mark.filterwarnings("ignore:.*were cut at")
 @pytest.mark.parametrize(
     ("env_id", "shape"), [("MinAtar/Breakout-v1", (10, 10, 4)), ("ALE/Pong-v5", (4, 84, 84))]
 )
@@ -59,9 +67,58 @@ def test_a_seed_repeats_a_run(tmp_path):
     assert a == b != c
 
 
+class UsesGlobals(gym.Env):
+    """It notes the numbers that each episode starts with, in a file for each process."""
+
+    observation_space, action_space = gym.spaces.Discrete(1), gym.spaces.Discrete(2)
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        with open(self.folder / f"{os.getpid()}.txt", "a") as file:
+            print(np.random.random(), random.random(), file=file)
+        return 0, {}
+
+    def step(self, action):
+        return 0, np.random.random() + random.random(), False, False, {}
+
+
+@pytest.mark.parametrize("agent", ["dqn", "a3c"])
+def test_the_seed_fixes_an_environment_that_uses_global_streams(agent, register, tmp_path):
+    env_id, callers_next = register(UsesGlobals), []
+
+    def numbers(name, seed):
+        (folder := tmp_path / name).mkdir()
+        np.random.seed(len(callers_next))
+        options = {**QUICK, "steps": 24, "workers": 3, "agent": agent, "seed": seed}
+        train(env_id, out=folder, env_options={"folder": str(folder)}, **options)
+        resume(folder, 48, progress=False)
+        found = sorted(x for file in folder.glob("*.txt") for x in file.read_text().split())
+        assert evaluate(folder, 2) == evaluate(folder, 2)
+        callers_next.append(np.random.random())
+        return found
+
+    first = numbers("a", 1)
+    assert first == numbers("b", 1)
+    assert len({*first, *numbers("c", 2)}) == 2 * len(first) > 60  # no worker or resume repeats
+    assert callers_next == [np.random.RandomState(seed).random() for seed in range(3)]
+
+
+@pytest.mark.parametrize("agent", ["dqn", "a3c"])
+def test_a_run_that_fails_before_it_has_learned_leaves_its_folder_free(agent, tmp_path):
+    options = {**QUICK, "agent": agent, "evaluate_every": 2, "evaluation_episodes": 1}
+    fault = {"where": "reward", "value": "nan", "at": 20 if agent == "dqn" else 3}
+    with pytest.raises(ValueError, match="a reward of nan"):
+        train("toy/Faulty-v0", out=tmp_path, env_options=fault, **options)
+    assert [file.name for file in tmp_path.iterdir()] == [".lock"]
+    assert train("toy/Timed-v0", out=tmp_path, **QUICK) == 4
+
+
 def test_the_exported_policy_is_the_best_not_the_last(tmp_path, monkeypatch):
     scores = iter([[5.0], [1.0]])
-    monkeypatch.setattr("gluon_noisy.agents.run.log.greedy_returns", lambda *_: next(scores))
+    monkeypatch.setattr("gluon_noisy.agents.run.recorder.greedy_returns", lambda *_: next(scores))
     assert train("CartPole-v1", out=tmp_path, **QUICK) == 5
     best, last, policy = (
         mx.nd.load(str(tmp_path / f"{name}.params"))
@@ -92,10 +149,9 @@ def test_the_exported_policy_is_the_best_not_the_last(tmp_path, monkeypatch):
         ({"env_options": {"reward": len}}, "cannot be stored"),
         ({"env_options": "a=1"}, "env_options must be a dict"),
         ({"agent": "a3c", "evaluation_envs": 0}, "each a3c worker opens"),
-        ({"replay_size": 1e13, "steps": 1e13}, r"needs about .* GiB .* replay \(replay_size\)"),
-        ({"hidden_units": 10**7}, "most of it for the network"),
-        ({"agent": "a3c", "hidden_units": 10**7}, "most of it for the networks"),
-        ({"batch_size": 10**11}, "most of it for batches"),
+        ({"replay_size": 1e13, "steps": 1e13}, "298,023.2 GiB for replay"),
+        ({"hidden_units": 10**7}, "4,470,351.0 GiB for weights"),
+        ({"agent": "a3c", "hidden_units": 10**7}, "GiB for weights"),
         ({"step": 5}, "no option step"),
         ({"env_id": "toy/Sequence-v0"}, "no fixed length"),
     ],
@@ -114,8 +170,8 @@ def test_a_format_1_folder_opens_and_others_are_refused(tmp_path):
     (folder / "best.params").write_bytes(b"cut")
     with pytest.raises(ValueError, match="damaged"):
         evaluate(folder)
-    (folder / "settings.json").write_text(json.dumps({"format": 3}))
-    with pytest.raises(ValueError, match="formats 1 and 2 only"):
+    (folder / "settings.json").write_text(json.dumps({"format": 4}))
+    with pytest.raises(ValueError, match="formats 1 to 3 only"):
         evaluate(folder)
 
 
@@ -137,11 +193,19 @@ def test_format_1_settings_are_read_as_what_they_were(agent, stored, meant, doub
     assert asdict(RunFolder(tmp_path).read_settings()).items() >= saved.items()
 
 
-@pytest.mark.parametrize(("states", "message"), [(10**6, "replay"), (10**12, "observations")])
-def test_observations_too_wide_for_memory_are_refused(states, message, register, tmp_path):
+@pytest.mark.parametrize(("limit", "fits"), [("max", True), (2**40, True), (2**20, False)])
+def test_a_containers_memory_limit_counts(limit, fits, tmp_path, monkeypatch):
+    (file := tmp_path / "memory.max").write_text(f"{limit}\n")
+    monkeypatch.setattr(memory, "_LIMIT_FILES", [tmp_path / "absent", file])
+    with nullcontext() if fits else pytest.raises(ValueError, match=r"it can have 0\.0 GiB"):
+        memory.check_fits(make_env("CartPole-v1").coding, Settings("", steps=10**5))
+
+
+@pytest.mark.parametrize(("states", "agent"), [(10**6, "dqn"), (10**12, "a3c")])
+def test_observations_too_wide_for_memory_are_refused(states, agent, register, tmp_path):
     env_id = register(observations=gym.spaces.Discrete(states))
-    with pytest.raises(ValueError, match=f"GiB of memory, most of it for {message}"):
-        train(env_id, out=tmp_path / "run", steps=10**6, replay_size=10**6)
+    with pytest.raises(ValueError, match="GiB of memory"):
+        train(env_id, out=tmp_path / "run", agent=agent, steps=10**6, replay_size=10**6)
     assert not (tmp_path / "run").exists()
 
 
@@ -191,7 +255,7 @@ def test_a_value_that_is_not_finite_stops_the_run(agent, where, value, named, tm
 
 
 def test_divergence_stops_the_run_and_keeps_the_last_finite_files(tmp_path):
-    options = {"reward_scale": 1e300, "warmup_steps": 350}
+    options = {"reward_scale": 1e300, "warmup_steps": 350, "steps": 1500}
     with pytest.raises(ValueError, match=r"diverged by step 600: .* holds nan"):
         train("toy/Timed-v0", out=tmp_path, **{**QUICK, **options})
     assert all_finite(tmp_path)

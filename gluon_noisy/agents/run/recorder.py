@@ -1,8 +1,7 @@
-"""A run's evaluations, its best policy, and keeping its folder up to date."""
+"""Evaluating a run as it trains, keeping its best policy, and saving both to its folder."""
 
 from __future__ import annotations
 
-import json
 import math
 import time
 from typing import Any
@@ -14,7 +13,7 @@ from ..learning.state import RunState
 from ..networks import Network, copy_weights
 from ..settings import Settings
 from .evaluation import greedy_returns
-from .folder import Row, RunFolder
+from .folder import History, RunFolder
 from .plots import run_figure
 from .policy import BadScores
 
@@ -27,34 +26,29 @@ class Diverged(ValueError):
         )
 
 
-class Log:
-    """It starts from whatever `folder` holds, and puts those weights into `net`."""
+class Recorder:
+    """It starts from whatever `folder` holds, and puts those weights into the new `net`."""
 
     def __init__(
         self, folder: RunFolder, net: Network, envs: list[Any], settings: Settings
     ) -> None:
         self.folder, self.net, self.envs, self.settings = folder, net, envs, settings
-        self.best, self.best_is_saved = clone(net), False
-        self.rows: list[Row] = []
-        self.returns: list[float] = []  # of the training episodes since the last row
-        self.steps, seconds = 0, 0.0
+        self.best = clone(net)
+        self._best_is_saved = self._settings_are_saved = False
+        self._first_sigma_bar = sigma_bar(net)
 
-        saved = folder.read_state() if folder.has("state.npz") else {}
-        if saved:
-            with folder.reading("state.npz"):
-                self.steps, seconds, self.rows, self.returns = json.loads(str(saved.pop("log")))
-        elif folder.has("checkpoint.params"):  # format 1 has the weights and no state
+        history = folder.read_history() if folder.has_weights() else History(0, 0.0, [], [])
+        self.steps, self.rows, self.returns = history.steps, history.rows, history.returns
+        self._started = time.monotonic() - history.seconds
+        if folder.has_weights() and not folder.has("state.npz"):  # format 1
             folder.load_network(net, "checkpoint.params")
             folder.load_network(self.best, "best.params")
-            self.rows = folder.read_progress()
-            self.steps, seconds = int(self.rows[-1]["step"]), self.rows[-1]["seconds"]
-        self.state = RunState(saved)
+        self.state = RunState(folder.read_state() if folder.has("state.npz") else {})
         self.state.steps_before = self.steps
         for label, block in (("network", net), ("best", self.best)):
             for name, parameter in block.collect_params().items():
                 self.state.keep(f"{label} {name.removeprefix(block.prefix)}", parameter.data())
-        self.rng = np.random.default_rng([settings.seed, self.steps, 2])
-        self.started = time.monotonic() - seconds
+        self._rng = np.random.default_rng([settings.seed, self.steps, 2])
 
     @property
     def best_return(self) -> float:
@@ -65,10 +59,10 @@ class Log:
     def is_evaluated(self) -> bool:
         return self._has_row() and not math.isnan(self.rows[-1]["evaluation_return"])
 
-    def evaluate(self) -> None:
+    def evaluate(self) -> float:
         self._finite_snapshot()
         settings, ctx = self.settings, self.settings.context()
-        seeds = self.rng.integers(2**31, size=settings.evaluation_episodes)
+        seeds = self._rng.integers(2**31, size=settings.evaluation_episodes)
         policy = to_dense(self.net).policy()
         try:
             score = float(np.mean(greedy_returns(policy, self.envs, seeds, settings, ctx)))
@@ -78,16 +72,21 @@ class Log:
             self._take_best()
         self._add_row()
         self.rows[-1]["evaluation_return"] = score
+        return score
 
     def save(self) -> None:
-        """The state comes first, in one file. After a kill, the other files are made from it."""
-        log = json.dumps([self.steps, time.monotonic() - self.started, self.rows, self.returns])
-        self.folder.save_state({**self._finite_snapshot(), "log": log})
+        """The state is one file. After a kill, the files that follow it are made from it again."""
+        arrays, coding = self._finite_snapshot(), self.envs[0].coding
+        if not self._settings_are_saved:  # no sooner, so that an early crash blocks no folder
+            self.folder.save_settings(self.settings, coding)
+            self._settings_are_saved = True
+        seconds = time.monotonic() - self._started
+        self.folder.save_state(arrays, History(self.steps, seconds, self.rows, self.returns))
         if self.best_return == -math.inf:  # with no evaluation yet, the latest is the best guess
             self._take_best()
-        if not self.best_is_saved:
-            self.folder.save_policy(self.best, self.envs[0].observation_space.shape)
-            self.best_is_saved = True
+        if not self._best_is_saved:
+            self.folder.save_policy(self.best, coding.shape)
+            self._best_is_saved = True
         self.folder.save_network(self.net, "checkpoint.params")
         if self.rows:
             self.folder.save_progress(self.rows)
@@ -95,17 +94,18 @@ class Log:
     def finish(self) -> None:
         self._add_row()
         self.save()
-        self.folder.save_figure(run_figure(self.rows, self.settings))
+        self.folder.save_figure(run_figure(self.rows, self._first_sigma_bar, self.settings))
 
     def _take_best(self) -> None:
         copy_weights(self.net, self.best)
-        self.best_is_saved = False
+        self._best_is_saved = False
 
     def _finite_snapshot(self) -> dict[str, np.ndarray]:
         arrays = self.state.snapshot()
         for name, array in arrays.items():
-            for value in array[~np.isfinite(array)][:1]:
-                raise Diverged(self.steps, f"{name} holds {value}")
+            bad = array[~np.isfinite(array)]
+            if bad.size:
+                raise Diverged(self.steps, f"{name} holds {bad[0]}")
         return arrays
 
     def _has_row(self) -> bool:
@@ -117,7 +117,7 @@ class Log:
         returns = self.returns or [math.nan]
         row = {
             "step": self.steps,
-            "seconds": round(time.monotonic() - self.started, 1),
+            "seconds": round(time.monotonic() - self._started, 1),
             "episodes": len(self.returns),
             "training_return": float(np.mean(returns)),
             "max_training_return": max(returns),
