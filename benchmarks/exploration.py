@@ -1,12 +1,12 @@
-"""Noise against its classic twins. Prints Markdown tables, and draws the manual's curves.
+"""The ways of exploring, side by side. Prints Markdown tables, and draws the manual's curves.
 
-Usage: exploration.py [control] [minatar] [a3c] [chains]
+Usage: exploration.py [control] [hard] [hard-others] [chains] [beside] [minatar] [a3c]
 """
 
 from __future__ import annotations
 
 import sys
-from itertools import product
+from itertools import combinations, product
 from typing import Callable, NamedTuple
 
 import numpy as np
@@ -14,16 +14,18 @@ from matplotlib.figure import Figure
 from scipy import stats
 from trials import ROOT, Job, Result, print_table, run_all
 
+from gluon_noisy.agents.run.plots import COLOURS
+
 
 class Study(NamedTuple):
-    tasks: list[str]
-    methods: dict[str, Job]  # the first is compared with each of the others
+    tasks: dict[str, Job]  # each with its own options
+    methods: dict[str, Job]
     seeds: int
-    options: Job
+    first_seed: int = 0
 
     def jobs(self) -> list[Job]:
         return [
-            {"env_id": task, "seed": seed, **self.options, **method}
+            {"env_id": task, "seed": self.first_seed + seed, **self.tasks[task], **method}
             for seed, task, method in product(range(self.seeds), self.tasks, self.methods.values())
         ]
 
@@ -38,44 +40,71 @@ RANGES = {
     "FrozenLake-v1": (0, 0.74),
     "gluon_noisy/Chain50-v0": (0, 11),
     "gluon_noisy/ShuffledChain20-v0": (0, 11),
+    "DeepSea14-v0": (0, 0.99),
+    "DeepSea20-v0": (0, 0.99),
 }
 TASKS = list(RANGES)
-NOISY, CLASSIC = {"exploration": "noisy"}, {"exploration": "classic"}
-REPEATED = {"repeat_random_actions": True, "final_epsilon": 0.015, "epsilon_decay_share": 0.05}
+CONTROL = {task: {"steps": 15_000, "evaluation_episodes": 5} for task in TASKS[:6]}
+HARD = {
+    task: {"steps": steps, "evaluate_every": steps // 10, "evaluation_episodes": 1}
+    for task, steps in zip(TASKS[6:], [8000, 8000, 15_000, 60_000])
+}
+GAME = {"steps": 200_000, "evaluate_every": 25_000, "evaluation_episodes": 3}
+
+DEEP, NOISY, CLASSIC = ({"exploration": name} for name in ("deep", "noisy", "classic"))
 TWINS = {"noisy": NOISY, "ε-greedy": CLASSIC}
-RETUNED = {
+REPEATED = CLASSIC | {
+    "repeat_random_actions": True,
+    "final_epsilon": 0.015,
+    "epsilon_decay_share": 0.05,
+}
+RETUNED = CLASSIC | {
     "batch_size": 64,
     "update_every": 2,
     "updates_per_round": 16,
     "return_steps": 3,
     "target_every": 64,
 }
-OTHERS = {
-    "retuned ε-greedy": {**CLASSIC, **RETUNED},
-    "repeated ε-greedy": {**CLASSIC, **REPEATED},
-    "paper": {"exploration": "paper"},
-}
-FIXED_SCALE = {f"{name}, fixed scale": {**job, "reward_scale": 0.1} for name, job in TWINS.items()}
-SHORT = {"steps": 15_000, "evaluation_episodes": 5}
+ABLATED = {f"deep without {part}": DEEP | {"without": part} for part in ("learned σ", "explorer")}
+FIXED_SCALE = {f"{name}, fixed scale": job | {"reward_scale": 0.1} for name, job in TWINS.items()}
+
 STUDIES = {
-    "control": Study(TASKS[:6], {**TWINS, **OTHERS}, 10, SHORT),
-    "minatar": Study(
-        [f"MinAtar/{game}-v1" for game in ("Breakout", "Freeway", "SpaceInvaders")],
-        TWINS,
+    "control": Study(
+        CONTROL,
+        {
+            "deep": DEEP,
+            **TWINS,
+            "repeated": REPEATED,
+            "retuned": RETUNED,
+            "paper": {"exploration": "paper"},
+        },
+        10,
+    ),
+    "hard": Study(HARD, {"deep": DEEP}, 10, first_seed=10),
+    "hard-others": Study(
+        {task: HARD[task] for task in TASKS[6:9]}, {**TWINS, "repeated": REPEATED, **ABLATED}, 5
+    ),
+    "chains": Study({task: HARD[task] for task in TASKS[6:8]}, FIXED_SCALE, 5),
+    "beside": Study(
+        {
+            "CliffWalking-v1": {
+                "steps": 15_000,
+                "evaluation_episodes": 1,
+                "env_options": {"max_episode_steps": 200},
+            },
+            "LunarLander-v3": {"steps": 100_000, "evaluate_every": 12_500},
+            "MinAtar/Freeway-v1": GAME,
+        },
+        {"deep": DEEP, "noisy": NOISY},
         3,
-        {"steps": 200_000, "evaluate_every": 25_000, "evaluation_episodes": 3},
+    ),
+    "minatar": Study(
+        {f"MinAtar/{game}-v1": GAME for game in ("Breakout", "Freeway", "SpaceInvaders")}, TWINS, 3
     ),
     "a3c": Study(
-        TASKS[:3],
+        {task: {"agent": "a3c", "steps": 30_000, "evaluation_episodes": 5} for task in TASKS[:3]},
         {"noisy": NOISY, "entropy bonus": CLASSIC},
         3,
-        {"agent": "a3c", "steps": 30_000, "evaluation_episodes": 5},
-    ),
-    "chains": Study(
-        TASKS[6:],
-        {**TWINS, **FIXED_SCALE},
-        5,
-        {"steps": 8000, "evaluate_every": 800, "evaluation_episodes": 1},
     ),
 }
 
@@ -96,15 +125,16 @@ def short(task: str) -> str:
 
 
 def draw(name: str, steps: list[float], panels: dict) -> None:
-    """The twins' curves. Each panel's values have the axes seed, method and step."""
+    """The first three methods' curves. Each panel's values have the axes seed, method and step."""
+    methods = list(STUDIES["control"].methods.items())
     rows = (len(panels) + 2) // 3
     columns = len(panels) // rows
     figure = Figure(figsize=(max(3.4 * columns, 6.4), 1.2 + 2.4 * rows), layout="constrained")
     for axes, (title, values) in zip(np.ravel(figure.subplots(rows, columns)), panels.items()):
-        for method, mean, half in zip(TWINS, values.mean(0), margin(values)):
-            x = np.divide(steps, 1000)
-            axes.plot(x, mean, label=method)
-            axes.fill_between(x, mean - half, mean + half, alpha=0.15, linewidth=0)
+        for (method, job), mean, half in zip(methods[:3], values.mean(0), margin(values)):
+            x, colour = np.divide(steps, 1000), COLOURS[job["exploration"]]
+            axes.plot(x, mean, colour, label=method)
+            axes.fill_between(x, mean - half, mean + half, color=colour, alpha=0.15, linewidth=0)
         axes.set(title=title, xlabel="thousand steps")
     figure.supylabel("score, noise off", fontsize="medium")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
@@ -123,19 +153,19 @@ def report_scores(name: str, study: Study, results: list[Result]) -> None:
     low, high = np.transpose([RANGES[task] for task in study.tasks])[..., None, None, None]
     curves = (returns - low) / (high - low)
     panels = dict(zip(map(short, study.tasks), curves))
-    first, *others = study.methods
     rows = [
-        [
-            task,
-            *(f"{x:.2f}" for x in scores.mean(0)),
-            difference(scores[:, 0], scores[:, 1]),
-        ]
+        [task, *(f"{x:.2f}" for x in scores.mean(0))]
         for task, scores in zip([*panels, "**Mean**"], [*curves.mean(3), curves.mean((0, 3))])
     ]
-    print_table(["Task", *study.methods, f"{first} − {others[0]}"], rows)
-    overall = curves.mean((0, 3)).T
-    for method, scores in zip(others[1:], overall[2:]):
-        print(f"{first} − {method}: {difference(overall[0], scores)}\n")
+    print_table(["Mean score", *study.methods], rows)
+    if name in ("control", "a3c"):
+        for (a, first), (b, second) in combinations(zip(study.methods, curves.mean((0, 3)).T), 2):
+            if a in ("deep", "noisy"):
+                print(f"{a} − {b}: {difference(first, second)}\n")
+    else:
+        solved = (curves[..., -1] > 0.99).sum(1)
+        rows = [[task, *(f"{n} of {study.seeds}" for n in x)] for task, x in zip(panels, solved)]
+        print_table(["Solved at the last evaluation", *study.methods], rows)
     if name == "control":
         steps = results[0]["step"]
         draw(name, steps, panels)
@@ -162,10 +192,19 @@ def report_games(name: str, study: Study, results: list[Result]) -> None:
     print_table(["Game", *study.methods, "Ratio", "Without exploring"], rows)
 
 
+def report_returns(name: str, study: Study, results: list[Result]) -> None:
+    late = gather(study, results, lambda x: np.mean(x["evaluation_return"][-2:]))[..., 0]
+    rows = [
+        [short(task), *(f"{x.mean():.0f} ({', '.join(f'{y:.0f}' for y in x)})" for x in returns.T)]
+        for task, returns in zip(study.tasks, late)
+    ]
+    print_table(["The last two evaluations", *study.methods], rows)
+
+
 if __name__ == "__main__":
     names = sys.argv[1:] or list(STUDIES)
     if not set(names) <= set(STUDIES):
         sys.exit(__doc__)
     for name in names:
-        report = report_games if name == "minatar" else report_scores
+        report = {"minatar": report_games, "beside": report_returns}.get(name, report_scores)
         report(name, STUDIES[name], run_all(STUDIES[name].jobs()))

@@ -150,7 +150,9 @@ def step(python: str) -> None:
 
 def adam_microseconds(env_id: str) -> str:
     env = make_env(env_id)
-    settings = Settings(env_id, **defaults_for("dqn", bool(env.coding.image), is_atari(env)))
+    settings = Settings(
+        env_id, **defaults_for(Settings(env_id), bool(env.coding.image), is_atari(env))
+    )
     parameters = trainable(new_network(env, settings, mx.cpu()))
     for parameter in parameters:
         parameter.grad()[:] = 1

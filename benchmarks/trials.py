@@ -12,14 +12,19 @@ import tempfile
 import time
 from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, Callable
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
 
 from gluon_noisy.agents import evaluate, train
+from gluon_noisy.agents.envs.deep_sea import DeepSea
+from gluon_noisy.agents.learning import actors
+from gluon_noisy.agents.learning.explorer import Explorer
 from gluon_noisy.agents.run.folder import RunFolder
 
 ROOT = Path(__file__).parent.parent
@@ -39,6 +44,35 @@ for _name in ("Acrobot-v1", "MountainCar-v0"):
         lambda name=_name: PaidAtTheGoal(gym.make(name).unwrapped),
         max_episode_steps=200,
     )
+for _size in (14, 20):
+    gym.register(f"DeepSea{_size}-v0", DeepSea, kwargs={"size": _size})
+
+
+def with_sigma_frozen(*arguments: Any) -> Explorer:
+    explorer = Explorer(*arguments)
+    explorer._sigma_adam.step = lambda rate: None
+    return explorer
+
+
+class RepeatingActor(actors.DeepActor):
+    """Where the explorer would act, it repeats one random action for the span."""
+
+    def act(self, observation: np.ndarray) -> int:
+        if self.span_left <= 0:
+            self.action = self.random_action()
+        action = super().act(observation)
+        return self.action if self.is_exploring else action
+
+    def learn(self, learning_rate: float) -> None:
+        pass
+
+
+# A job's `without` names a part of deep exploration to take out.
+ABLATIONS = {
+    None: nullcontext,
+    "learned σ": lambda: mock.patch.object(actors.explorer, "Explorer", with_sigma_frozen),
+    "explorer": lambda: mock.patch.dict(actors.ACTORS, deep=RepeatingActor),
+}
 
 
 def kept(name: str, job: Job, compute: Callable[[], Result]) -> Result:
@@ -52,9 +86,9 @@ def kept(name: str, job: Job, compute: Callable[[], Result]) -> Result:
     return json.loads(file.read_text())
 
 
-def measure(episodes: int = 0, **options: Any) -> Result:
+def measure(episodes: int = 0, without: str | None = None, **options: Any) -> Result:
     """The columns of progress.csv, the time of `train`, and the exported policy's return."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ABLATIONS[without]():
         start = time.monotonic()
         train(out=folder, progress=False, **options)
         seconds = time.monotonic() - start

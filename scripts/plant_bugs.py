@@ -146,6 +146,14 @@ BUGS = {
             "_OUTLIER_RATIO = 1e99",
         ),
     ],
+    "agents/learning/test_explorer": [
+        (
+            "the explorer's σ never learns",
+            "agents/learning/explorer",
+            "self._sigma_adam.step(rate)",
+            "pass",
+        ),
+    ],
     "test_article": [
         ("the article's factorised bias σ", "article", "math.sqrt(_ARTICLE_NOISE_SCALE)", "0.1")
     ],

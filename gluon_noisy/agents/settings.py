@@ -38,8 +38,9 @@ class Settings:
     exploration: str = _setting(
         FIRST,
         "noisy",
-        "our use of noise, the paper's, or the classic twin with none",
-        choices=("noisy", "paper", "classic"),
+        "noisy: our use of noise; deep: a noisy explorer seeks novelty (dqn and dueling); "
+        "paper: the paper's use of noise; classic: ε-greedy, or a3c's entropy bonus",
+        choices=("noisy", "deep", "paper", "classic"),
     )
     steps: int = _setting(FIRST, 30_000, "environment steps in all")
     seed: int = _setting(FIRST, 0, "fixes the run, except for a3c", low=0, high=2**31 - 1)
@@ -92,7 +93,9 @@ class Settings:
         "with exploration paper",
         choices=("span", "action", "episode"),
     )
-    shortest_span: int = _setting(ACTING, 4, "the fewest steps in a random span")
+    shortest_span: int = _setting(
+        ACTING, 4, "the fewest steps in a random span of one way of acting"
+    )
     double_q: bool | None = _setting(
         LEARNING, None, "double Q-learning; unset, on except for dqn with exploration paper"
     )
@@ -135,11 +138,13 @@ class Settings:
             plain = self.agent == "dqn" and self.exploration == "paper"
             object.__setattr__(self, "double_q", not plain)
         if self.noise_per != "action" and (self.agent == "a3c" or not self.noisy):
-            raise ValueError(f"noise_per={self.noise_per!r} is for dqn and dueling with noise")
-        if self.repeat_random_actions and (self.agent == "a3c" or self.noisy):
+            raise ValueError(f"noise_per={self.noise_per!r} is for a noisy dqn or dueling network")
+        if self.repeat_random_actions and (self.agent == "a3c" or self.exploration != "classic"):
             raise ValueError(
                 "repeat_random_actions is for dqn and dueling with exploration='classic'"
             )
+        if self.agent == "a3c" and self.exploration == "deep":
+            raise ValueError("exploration='deep' is for dqn and dueling, which learn off-policy")
         if self.agent == "a3c" and not self.evaluation_envs:
             raise ValueError(
                 "evaluation_envs=0 is for dqn and dueling: each a3c worker opens an environment"
@@ -149,7 +154,8 @@ class Settings:
 
     @property
     def noisy(self) -> bool:
-        return self.exploration != "classic"
+        """Whether the agent's own network has noise. With "deep", only the explorer has."""
+        return self.exploration in ("noisy", "paper")
 
     def context(self) -> mx.Context:
         if self.device == "cpu":
@@ -220,6 +226,7 @@ def _check_env_options(env_options: Any) -> None:
 
 
 A3C_DEFAULTS = {"steps": 60_000, "learning_rate": 1e-3, "evaluate_every": 3000}
+DEEP_DEFAULTS = {"warmup_steps": 256, "target_every": 64, "shortest_span": 32}
 IMAGE_DEFAULTS = {
     "steps": 100_000,
     "hidden_units": 128,
@@ -241,9 +248,10 @@ ATARI_DEFAULTS = {
 }
 
 
-def defaults_for(agent: str, is_image: bool, is_atari: bool) -> dict[str, Any]:
+def defaults_for(given: Settings, is_image: bool, is_atari: bool) -> dict[str, Any]:
     return {
-        **(A3C_DEFAULTS if agent == "a3c" else {}),
+        **(A3C_DEFAULTS if given.agent == "a3c" else {}),
+        **(DEEP_DEFAULTS if given.exploration == "deep" else {}),
         **(IMAGE_DEFAULTS if is_image else {}),
         **(ATARI_DEFAULTS if is_atari else {}),
     }

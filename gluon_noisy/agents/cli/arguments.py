@@ -11,8 +11,9 @@ from typing import Any
 
 from .. import settings
 
-_OTHER_DEFAULTS = {
+_OTHER_DEFAULTS: dict[str, Any] = {
     "for a3c": settings.A3C_DEFAULTS,
+    "for deep": settings.DEEP_DEFAULTS,
     "for images": settings.IMAGE_DEFAULTS,
     "for Atari": settings.ATARI_DEFAULTS,
 }

@@ -9,7 +9,7 @@ import gymnasium as gym
 
 from .. import stops
 from ..settings import HOW_TO_REGISTER, Settings
-from . import chain, games  # noqa: F401  (`chain` registers its environments)
+from . import chain, deep_sea, games  # noqa: F401  (the first two register environments)
 from .coded import CodedEnv
 from .coding import Coding
 from .errors import WRAP_IT, is_gymnasiums_own

@@ -31,13 +31,15 @@ _MAX_GRADIENT_NORM = 0.5
 def learn(
     net: Network, env: Any, settings: Settings, state: RunState
 ) -> Generator[tuple[int, list[float]]]:
-    """Train `net`. Yield the steps taken so far, and the returns of episodes that just ended."""
+    """Train `net`, and report as `dqn.learn` does."""
     shared = SharedModel(net, settings.learning_rate)
     reward_scale = RewardScale(settings)
     state.keep("largest returns", reward_scale.peaks)
     state.keep("adam", shared.updates, shared.mean, shared.square)
     steps = state.steps_before
     remaining = replace(settings, steps=settings.steps - steps)
+    yield steps, []
+
     with closing(Workers()) as workers:
         for index in range(settings.workers):
             workers.start(partial(_work, net, shared, reward_scale, remaining, index))

@@ -1,17 +1,21 @@
-"""How DQN and Dueling act while they train: with noise, or ε-greedily."""
+"""How DQN and Dueling act while they train: with noise, ε-greedily, or led by an explorer."""
 
 from __future__ import annotations
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import mxnet as mx
 import numpy as np
 
-from ... import resample_noise
+from ... import hold_noise, resample_noise
 from ..envs.playing import Step
-from ..networks import Network
+from ..networks import Network, to_device
 from ..settings import Settings
+from . import explorer
+from .replay import Batch, Replay
+from .state import RunState
 
 
 class Actor:
@@ -29,6 +33,16 @@ class Actor:
         self.observations = np.zeros((1, *env.coding.shape), np.float32)
         self.input = mx.nd.from_numpy(self.observations.view())
 
+    def holding_noise(self) -> AbstractContextManager[None]:
+        """It acts inside this block."""
+        return nullcontext()
+
+    def keep_in(self, state: RunState) -> None:
+        """Only an explorer has anything of its own to save, or to learn."""
+
+    def learn(self, learning_rate: float) -> None:
+        pass
+
     def observe(self, step: Step) -> None:
         self.steps += 1
         self.span_left = self.span_left - 1 if step.episode_return is None else 0
@@ -41,12 +55,18 @@ class Actor:
         return int(self.rng.integers(self.actions))
 
     def greedy_action(self, observation: np.ndarray) -> int:
+        return int(self.net(self.as_input(observation)).asnumpy().argmax())
+
+    def as_input(self, observation: np.ndarray) -> mx.nd.NDArray:
         self.observations[0] = observation
-        return int(self.net(self.input.as_in_context(self.ctx)).asnumpy().argmax())
+        return self.input.as_in_context(self.ctx)
 
 
 class NoisyActor(Actor):
-    """Acts greedily under a draw of the noise, which the caller holds with `hold_noise`."""
+    """Acts greedily under a draw of the noise."""
+
+    def holding_noise(self) -> AbstractContextManager[None]:
+        return hold_noise(self.net)
 
     def act(self, observation: np.ndarray) -> int:
         if self.settings.exploration == "noisy" and self.steps < self.settings.warmup_steps:
@@ -70,6 +90,67 @@ class EpsilonGreedyActor(Actor):
             self.action = self.random_action()
             self.span_left = self.random_span() if self.settings.repeat_random_actions else 1
         return self.action if self.span_left > 0 else self.greedy_action(observation)
+
+
+class DeepActor(Actor):
+    """For each span, it follows the explorer or the greedy policy: at first always the explorer."""
+
+    EXPLORING_SHARE = 2 / 3  # of the run, over which the explorer's chance falls to 0
+
+    def __init__(
+        self, net: Network, env: Any, settings: Settings, rng: np.random.Generator
+    ) -> None:
+        super().__init__(net, env, settings, rng)
+        self.explorer = explorer.Explorer(
+            net.torso.features, self.actions, settings.batch_size, self.ctx
+        )
+        self.replay = Replay(min(settings.replay_size, settings.steps), 1, explorer.DISCOUNT)
+        self.is_exploring = False
+
+    def keep_in(self, state: RunState) -> None:
+        state.watch_noise(self.explorer.net, prefix="explorer.")
+        state.keep("explorer", *self.explorer.state())
+
+    def act(self, observation: np.ndarray) -> int:
+        if self.span_left <= 0:
+            self.span_left = self.random_span()
+            self.is_exploring = self.rng.random() < self._chance_to_explore()
+        if self.is_exploring:
+            return self.explorer.act(self.net.torso(self.as_input(observation)))
+        return self.greedy_action(observation)
+
+    def observe(self, step: Step) -> None:
+        super().observe(step)
+        if self._chance_to_explore() > 0:
+            self.replay.add(step)
+
+    def learn(self, learning_rate: float) -> None:
+        if self._chance_to_explore() > 0:
+            shape = self.settings.updates_per_round, self.settings.batch_size
+            stacked = self.replay.sample(shape, self.rng)
+            stacked = Batch(
+                self._features(stacked.observations),
+                to_device(stacked.actions, self.ctx),
+                stacked.rewards,  # which the explorer never reads
+                to_device(stacked.discounts, self.ctx),
+                self._features(stacked.next_observations),
+            )
+            self.explorer.learn([Batch(*fields) for fields in zip(*stacked)], learning_rate)
+
+    def _chance_to_explore(self) -> float:
+        return 1 - self.steps / (self.EXPLORING_SHARE * self.settings.steps)
+
+    def _features(self, stacked: np.ndarray) -> mx.nd.NDArray:
+        rows = to_device(stacked.reshape(-1, *stacked.shape[2:]), self.ctx)
+        return self.net.torso(rows).reshape((*stacked.shape[:2], -1))
+
+
+ACTORS: dict[str, Any] = {
+    "noisy": NoisyActor,
+    "paper": NoisyActor,
+    "classic": EpsilonGreedyActor,
+    "deep": DeepActor,
+}
 
 
 def epsilon(steps: int, settings: Settings) -> float:

@@ -16,7 +16,7 @@ from ... import clone, fresh_noise, hold_noise, no_noise
 from ..envs.playing import play
 from ..networks import STATIC, Network, copy_weights, to_device, trainable
 from ..settings import Settings
-from .actors import EpsilonGreedyActor, NoisyActor
+from .actors import ACTORS
 from .adam import FusedAdam
 from .replay import Batch, Replay
 from .rewards import RewardScale
@@ -26,21 +26,26 @@ from .state import RunState
 def learn(
     net: Network, env: Any, settings: Settings, state: RunState
 ) -> Generator[tuple[int, list[float]]]:
-    """Train `net`. Yield the steps taken so far, and the returns of episodes that just ended."""
+    """Train `net`. Yield the steps taken so far, and the returns of episodes that just ended.
+
+    The first report comes before the first step, once `state` knows all that it must save.
+    """
     start, total = state.steps_before, settings.steps
     # A resumed run warms up again, to refill the replay buffer. Few steps must still teach.
     settings = replace(settings, warmup_steps=min(settings.warmup_steps, (total - start) // 4))
     rng = np.random.default_rng(settings.seed)
-    actor = (NoisyActor if settings.noisy else EpsilonGreedyActor)(net, env, settings, rng)
+    actor = ACTORS[settings.exploration](net, env, settings, rng)
     actor.steps = start
     learner = Learner(net, settings)
     replay = Replay(min(settings.replay_size, total), settings.return_steps, settings.discount)
     reward_scale = RewardScale(settings)
     state.keep("largest returns", reward_scale.peaks)
     state.keep("adam", *learner.adam.state)
+    actor.keep_in(state)
     round_every = settings.update_every * settings.updates_per_round
+    yield start, []
 
-    with hold_noise(net) if settings.noisy else nullcontext():  # the actor says when to resample
+    with actor.holding_noise():
         experience = islice(play(env, actor.act, settings.seed, settings), total - start)
         for steps, step in enumerate(experience, start + 1):
             actor.observe(step)
@@ -51,7 +56,10 @@ def learn(
                 batches = replay.sample((settings.updates_per_round, settings.batch_size), rng)
                 batches = batches._replace(rewards=reward_scale.scaled(batches.rewards))
                 # Measured at the round's first step, or the last round's rate would be 0.
-                learner.learn(batches, progress=max(steps - round_every, 0) / total)
+                progress = max(steps - round_every, 0) / total
+                rate = settings.learning_rate * (1 - settings.learning_rate_decay * progress)
+                learner.learn(batches, rate)
+                actor.learn(rate)
             if steps % settings.target_every == 0:
                 copy_weights(net, learner.target)
             yield steps, [] if step.episode_return is None else [step.episode_return]
@@ -68,10 +76,9 @@ class Learner:
         self.loss.hybridize(**STATIC)
         self.adam = FusedAdam(trainable(net), settings.batch_size)
 
-    def learn(self, stacked: Batch, progress: float) -> None:
-        """Take a gradient step on each batch of a stack. `progress` is the run's finished share."""
-        settings, ctx = self.settings, self.settings.context()
-        rate = settings.learning_rate * (1 - settings.learning_rate_decay * progress)
+    def learn(self, stacked: Batch, learning_rate: float) -> None:
+        """Take a gradient step on each batch of a stack."""
+        ctx = self.settings.context()
         targets = self._targets(stacked)
         batches = zip(
             to_device(stacked.observations, ctx), to_device(stacked.actions, ctx), targets
@@ -81,7 +88,7 @@ class Learner:
                 with mx.autograd.record():
                     loss = self.loss(*batch)
                 loss.backward()
-                self.adam.step(rate)
+                self.adam.step(learning_rate)
 
     # With exploration="paper", every call of a network draws anew, and its rows share the draw.
 

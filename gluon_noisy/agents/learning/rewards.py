@@ -10,13 +10,14 @@ import numpy as np
 from ..envs.playing import Step
 from ..settings import Settings
 
-# An episode's peak is the largest size of its discounted sum of rewards. A peak is an outlier,
-# and does not set the scale, if it is over four times the fifth largest.
+# An episode's peak is its discounted sum of rewards where that is furthest from 0. A peak is an
+# outlier, and does not set the scale, if it is over four times as large as the fifth largest.
 PEAKS_KEPT = 5
 _OUTLIER_RATIO = 4
 # Outliers are clipped, in units of the usual peak. A prize keeps its lead over all other rewards,
 # so that the agent seeks it again. A penalty must not frighten the agent off for good.
 _CLIPPED_TO = (-1, 3)
+_DEEP_PRIZE_SHARE = 0.3  # of the largest value
 
 
 class RewardScale:
@@ -33,10 +34,10 @@ class RewardScale:
     def observe(self, step: Step) -> None:
         self._steps += 1
         self._sum = self.settings.discount * self._sum + step.reward
-        self._peak = max(self._peak, abs(self._sum))
+        self._peak = max(self._peak, self._sum, key=abs)
         if step.episode_return is not None or self._steps >= self._longest_episode:
-            smallest = self.peaks.argmin()
-            self.peaks[smallest] = max(self.peaks[smallest], self._peak)
+            smallest = np.abs(self.peaks).argmin()
+            self.peaks[smallest] = max(self.peaks[smallest], self._peak, key=abs)
             self._steps, self._sum, self._peak = 0, 0.0, 0.0
 
     def scaled(self, rewards: np.ndarray) -> np.ndarray:
@@ -46,6 +47,12 @@ class RewardScale:
         return values * self.settings.largest_value
 
     def _largest_usual_peak(self) -> float:
-        peaks = [peak for peak in self.peaks.tolist() if peak > 0]
-        limit = _OUTLIER_RATIO * min(peaks, default=math.inf)
-        return max(peak for peak in [*peaks, self._peak] if peak <= limit) or 1
+        peaks = [peak for peak in self.peaks.tolist() if peak]
+        limit = _OUTLIER_RATIO * min(map(abs, peaks), default=math.inf)
+        peaks.append(self._peak)
+        largest = max(abs(peak) for peak in peaks if abs(peak) <= limit)
+        if self.settings.exploration == "deep":
+            # A rare prize is what an explorer is for, so it is never an outlier. It is scaled to
+            # less, since a prize that can be taken again and again is worth far more than its peak.
+            largest = max(largest, max(peaks) / _DEEP_PRIZE_SHARE)
+        return largest or 1

@@ -6,6 +6,9 @@ from typing import Any
 
 import mxnet as mx
 import numpy as np
+from mxnet.gluon import Block
+
+from ... import sigma_bar
 
 
 class RunState:
@@ -14,6 +17,20 @@ class RunState:
     def __init__(self, saved: dict[str, np.ndarray] | None = None) -> None:
         self.steps_before = 0  # taken before this process began
         self._arrays: dict[str, Any] = dict(saved or {})
+        self._noisy_blocks: dict[str, Block] = {}
+        self.first_sigma_bar: dict[str, float] = {}
+
+    def watch_noise(self, block: Block, prefix: str = "") -> None:
+        """Report the Σ̄ of `block` from now on. Call it while its weights are still new."""
+        self._noisy_blocks[prefix] = block
+        self.first_sigma_bar = self.sigma_bar() | self.first_sigma_bar
+
+    def sigma_bar(self) -> dict[str, float]:
+        return {
+            prefix + layer: value
+            for prefix, block in self._noisy_blocks.items()
+            for layer, value in sigma_bar(block).items()
+        }
 
     def keep(self, name: str, *arrays: Any) -> None:
         """Give NumPy or MXNet arrays their saved values, if any, and save them from now on."""

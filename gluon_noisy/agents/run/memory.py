@@ -22,6 +22,7 @@ def check_fits(coding: Coding, settings: Settings) -> None:
     else:
         observation = math.prod(coding.shape) * (1 if coding.image else 4)
         replay = min(settings.replay_size, settings.steps) * 2 * observation
+        replay *= 2 if settings.exploration == "deep" else 1  # the explorer has its own
     weights = copies * 4 * count_weights(coding, settings)
     if replay + weights > (limit := _memory_limit()):
         raise ValueError(

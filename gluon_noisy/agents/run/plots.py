@@ -13,7 +13,7 @@ from ..settings import Settings
 from .folder import Row
 
 # Each way of exploring has one colour, in every plot.
-COLOURS = {"noisy": "C0", "classic": "C1", "paper": "C2"}
+COLOURS = {"noisy": "C0", "classic": "C1", "paper": "C2", "deep": "C3"}
 SPARE_COLOURS = [f"C{i}" for i in range(4, 10)]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ... import clone, sigma_bar, to_dense
+from ... import clone, to_dense
 from ..learning.state import RunState
 from ..networks import Network, copy_weights
 from ..settings import Settings
@@ -35,7 +35,8 @@ class Recorder:
         self.folder, self.net, self.envs, self.settings = folder, net, envs, settings
         self.best = clone(net)
         self._best_is_saved = self._settings_are_saved = False
-        self._first_sigma_bar = sigma_bar(net)
+        self.state = RunState(folder.read_state() if folder.has("state.npz") else {})
+        self.state.watch_noise(net)
 
         history = folder.read_history() if folder.has_weights() else History(0, 0.0, [], [])
         self.steps, self.rows, self.returns = history.steps, history.rows, history.returns
@@ -43,7 +44,6 @@ class Recorder:
         if folder.has_weights() and not folder.has("state.npz"):  # format 1
             folder.load_network(net, "checkpoint.params")
             folder.load_network(self.best, "best.params")
-        self.state = RunState(folder.read_state() if folder.has("state.npz") else {})
         self.state.steps_before = self.steps
         for label, block in (("network", net), ("best", self.best)):
             for name, parameter in block.collect_params().items():
@@ -94,7 +94,7 @@ class Recorder:
     def finish(self) -> None:
         self._add_row()
         self.save()
-        self.folder.save_figure(run_figure(self.rows, self._first_sigma_bar, self.settings))
+        self.folder.save_figure(run_figure(self.rows, self.state.first_sigma_bar, self.settings))
 
     def _take_best(self) -> None:
         copy_weights(self.net, self.best)
@@ -123,5 +123,5 @@ class Recorder:
             "max_training_return": max(returns),
             "evaluation_return": math.nan,
         }
-        self.rows.append(row | {f"sigma_bar:{k}": v for k, v in sigma_bar(self.net).items()})
+        self.rows.append(row | {f"sigma_bar:{k}": v for k, v in self.state.sigma_bar().items()})
         self.returns = []

@@ -43,7 +43,7 @@ def train(
     with stops.deferred(), seeded_globals(given.seed), ExitStack() as stack:
         (env,) = open_envs(stack, given, 1)
         _check_spaces_can_be_saved(env)
-        defaults = defaults_for(given.agent, bool(env.coding.image), is_atari(env))
+        defaults = defaults_for(given, bool(env.coding.image), is_atari(env))
         settings = Settings(env_id, **{**defaults, **options})
         net, envs = _prepare(stack, env, settings, calibrate=True)
         stack.enter_context(folder.locked())
@@ -114,6 +114,7 @@ def _run(recorder: Recorder, env: Any, is_shown: bool) -> None:
         closing(Progress(recorder.steps, settings.steps, is_shown)) as progress,
         closing(learn(recorder.net, env, settings, recorder.state)) as reports,
     ):
+        next(reports)  # the agent sets itself up
         try:
             _follow(reports, recorder, progress)
         except Diverged:

@@ -53,7 +53,7 @@ def test_targets_follow_the_bellman_equation_of_the_means(options, double_q):
     net.scores[2].bias.data()[:], learner.target.scores[2].bias.data()[:] = [0, 9], [9, 0]
     q = to_dense(learner.target)(mx.nd.array(BATCH.next_observations)).asnumpy()
     targets = outputs(learner.targets)
-    learner.learn(stack(BATCH), progress=0)
+    learner.learn(stack(BATCH), settings.learning_rate)
     assert_close(targets[0], BATCH.rewards + BATCH.discounts * q[:, int(double_q)])
 
 
@@ -66,7 +66,7 @@ def test_each_schedule_draws_where_it_says(exploration):
     with hold_noise(net):
         acting = net(batch(1, 4))
         for _ in range(2):
-            learner.learn(stack(equal_rows, equal_rows), progress=0)
+            learner.learn(stack(equal_rows, equal_rows), settings.learning_rate)
         assert not differ(acting, net(batch(1, 4)))
     first_round = mx.nd.concat(*targets, dim=0).reshape((4, 16))
     assert differ(first_round[0], first_round[1]) == paper
@@ -75,14 +75,14 @@ def test_each_schedule_draws_where_it_says(exploration):
     assert differ(losses[0], losses[2])  # between rounds
 
 
-def test_updates_are_adam_on_the_squared_error_at_a_falling_rate():
+def test_updates_are_adam_on_the_squared_error():
     net, _, settings = network(exploration="classic", double_q=False, learning_rate=0.01)
     learner, twin = dqn.Learner(net, settings), clone(net)
     x = Batch(*map(mx.nd.array, BATCH))
     targets = x.rewards + x.discounts * twin(x.next_observations).max(axis=1)
     trainer = mx.gluon.Trainer(trainable(twin), "adam")
-    for progress, rate in [(0, 0.01), (0.5, 0.005), (0.9, 0.001)]:
-        learner.learn(stack(BATCH), progress)
+    for rate in (0.01, 0.005, 0.001):
+        learner.learn(stack(BATCH), rate)
         with mx.autograd.record():
             loss = (twin(x.observations).pick(x.actions) - targets).square().mean()
         loss.backward()
@@ -94,25 +94,25 @@ def test_updates_are_adam_on_the_squared_error_at_a_falling_rate():
 def test_a_round_takes_its_batches_in_turn():
     net, _, settings = network(exploration="classic", double_q=False)
     twin, other = clone(net), Batch(*(x[::-1] for x in BATCH))._replace(rewards=-BATCH.rewards)
-    dqn.Learner(net, settings).learn(stack(BATCH, other), progress=0)
+    dqn.Learner(net, settings).learn(stack(BATCH, other), settings.learning_rate)
     one_by_one = dqn.Learner(twin, settings)
     for each in (BATCH, other):
-        one_by_one.learn(stack(each), progress=0)
+        one_by_one.learn(stack(each), settings.learning_rate)
     assert_all_close(values(net), values(twin))
 
 
-def test_the_loop_keeps_its_update_rate_and_learns_sigma(monkeypatch):
+def test_the_loop_keeps_its_update_rate_lowers_its_learning_rate_and_learns_sigma(monkeypatch):
     options = {"steps": 60, "warmup_steps": 20, "update_every": 5, "updates_per_round": 3}
     net, env, settings = network(**options)
     before, rounds, learn = sigma_bar(net), [], dqn.Learner.learn
 
-    def counted(self, batches, progress):
-        rounds.append((batches.actions.shape, progress))
-        learn(self, batches, progress)
+    def counted(self, batches, rate):
+        rounds.append((batches.actions.shape, round(rate / settings.learning_rate, 6)))
+        learn(self, batches, rate)
 
     monkeypatch.setattr(dqn.Learner, "learn", counted)
-    assert [steps for steps, _ in dqn.learn(net, env, settings, RunState())] == list(range(1, 61))
-    assert rounds == [((3, 16), share) for share in (0, 0.25, 0.5, 0.75)]
+    assert [steps for steps, _ in dqn.learn(net, env, settings, RunState())] == list(range(61))
+    assert rounds == [((3, 16), share) for share in (1, 0.75, 0.5, 0.25)]
     assert all(value != before[layer] for layer, value in sigma_bar(net).items())
 
 

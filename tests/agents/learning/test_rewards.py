@@ -52,6 +52,11 @@ def test_a_few_outliers_do_not_set_the_scale_and_are_clipped(peaks, usual):
     assert scale_after(peaks, reward_scale=2).scaled(np.array(1e12)) == 2e12
 
 
+def test_deep_exploration_takes_a_rare_prize_at_its_worth_but_not_a_rare_penalty():
+    assert factor(scale_after([1, 1, 1e4], exploration="deep")) == pytest.approx(3 / 1e4)
+    assert factor(scale_after([-1, -1, -1e4], exploration="deep")) == pytest.approx(10)
+
+
 def test_an_endless_episode_recovers_from_an_outlier():
     scale = RewardScale(Settings(""))
     for step in range(1000):

@@ -57,10 +57,12 @@ def test_the_schedules_go_on_and_updates_wait_for_the_replay(tmp_path, monkeypat
         train("toy/Timed-v0", out=tmp_path, exploration="classic", **QUICK)
     epsilon_steps, shares = [], []
     monkeypatch.setattr(actors, "epsilon", lambda steps, _: epsilon_steps.append(steps) or 1)
-    monkeypatch.setattr(dqn.Learner, "learn", lambda *_, progress: shares.append(progress))
+    monkeypatch.setattr(
+        dqn.Learner, "learn", lambda *arguments: shares.append(1 - arguments[-1] / 0.01)
+    )
     resume(tmp_path, progress=False)
     assert epsilon_steps == list(range(400, 600))
-    assert shares[0] == 448 / 600  # the first round after 50 steps of warm-up ends at step 480
+    assert shares[0] == pytest.approx(448 / 600)  # the first round after the warm-up ends at 480
     rows = read_progress(tmp_path)
     assert [row["step"] for row in rows] == ["300", "400", "600"]
     assert sum(int(row["episodes"]) for row in rows) == 600 / 4
@@ -102,7 +104,7 @@ def test_a_format_1_run_resumes_from_its_weights(tmp_path, monkeypatch):
     rows, returns = read_progress(folder), evaluate(folder, 3)["off"]
     assert resume(folder, progress=False) == 163.3  # it had finished
     assert (read_progress(folder), evaluate(folder, 3)["off"]) == (rows, returns)
-    monkeypatch.setattr(dqn.Learner, "learn", lambda *_, progress: None)
+    monkeypatch.setattr(dqn.Learner, "learn", lambda *_: None)
     resume(folder, 9005, progress=False)
     assert read_progress(folder)[:-1] == rows
     old, new = (mx.nd.load(str(x / "checkpoint.params")) for x in (FORMAT_1, folder))
@@ -116,7 +118,7 @@ def test_a_format_2_run_evaluates_and_resumes_whole(tmp_path, monkeypatch):
     rows, old = read_progress(folder), dict(np.load(folder / "state.npz"))
     assert min(evaluate(folder, 5)["off"]) > 150  # it scored 420 when saved
     with monkeypatch.context() as patch:
-        patch.setattr(dqn.Learner, "learn", lambda *_, progress: None)
+        patch.setattr(dqn.Learner, "learn", lambda *_: None)
         assert resume(folder, 6005, progress=False) >= 464.2
     new = RunFolder(folder).read_state()
     assert new.pop("largest returns").tolist() == old["largest return"].tolist() * 5

@@ -135,6 +135,8 @@ def test_the_exported_policy_is_the_best_not_the_last(tmp_path, monkeypatch):
         ({"steps": 0}, "steps must be an integer of 1 or more"),
         ({"seed": -1}, "seed must be"),
         ({"discount": float("nan")}, "discount must be"),
+        ({"agent": "a3c", "exploration": "deep"}, "exploration='deep' is for dqn and dueling"),
+        ({"exploration": "deep", "repeat_random_actions": True}, "repeat_random_actions is for"),
         ({"agent": "ppo"}, "agent must be one of"),
         ({"agent": "a3c", "noise_per": "episode"}, "noise_per"),
         ({"exploration": "classic", "noise_per": "span"}, "noise_per='span' is for"),
