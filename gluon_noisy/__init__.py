@@ -13,7 +13,7 @@ from .diagnostics import sigma_bar
 from .layer import Noisy
 from .serving.exports import export, export_onnx
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Noisy",

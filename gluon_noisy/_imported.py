@@ -21,9 +21,11 @@ def check_imported_noise(blocks: Mapping[str, Block], wanted: str) -> None:
         if isinstance(block, SymbolBlock):
             if block not in _noise_by_block:
                 _noise_by_block[block] = _noise_in(json.loads(imported_symbol(block).tojson()))
-            for stuck in _noise_by_block[block] - {wanted}:
+            others = _noise_by_block[block] - {wanted}
+            if others:
+                name = f"net.{path}" if path else "net"
                 raise ValueError(
-                    f"{'.'.join(['net', path]).rstrip('.')} is an imported graph with {stuck} "
+                    f"{name} is an imported graph with {min(others)} "
                     f"noise, which cannot be made {wanted!r}: import an export made with "
                     "noise='off', or build that part from Noisy and load its checkpoint"
                 )

@@ -151,10 +151,11 @@ def _layers(net: Block, mode: str) -> list[Noisy]:
     if layers:
         check_initialised(p for layer in layers for p in (layer.weight, layer.weight_sigma))
         return layers
-    made_dense = [x._keeps_noisy_means for x in blocks.values() if hasattr(x, "_keeps_noisy_means")]
+    # In a `to_dense` copy, a forward pass may still ask for `no_noise`, which is then what it has.
+    made_dense = [x for x in blocks.values() if hasattr(x, "_keeps_noisy_means")]
     if not made_dense:
         raise ValueError("net has no Noisy layer: build it with Noisy, or convert it with to_noisy")
-    if mode != "off" or not all(made_dense):
+    if mode != "off" or not all(x._keeps_noisy_means for x in made_dense):
         raise ValueError(
             f"net has no Noisy layer to switch to {mode!r}: to_dense or export has fixed its "
             "noise. If a forward pass makes this switch, use Gluon's net.export, which keeps σ"

@@ -131,6 +131,7 @@ def dense_copy(net: Block, noise: str, duplicate: _Duplicate) -> Any:
     dropped = Counter(p for layer in layers for p in (layer.weight_sigma, layer.bias_sigma))
 
     def duplicate_if_kept(parameter: Parameter) -> Parameter:
+        # A σ that only replaced layers own will not be in the copy, so it need not be copied.
         is_dropped = dropped[parameter] == owners[parameter]
         return copying.view_parameter(parameter) if is_dropped else duplicate(parameter)
 

@@ -136,7 +136,9 @@ class Noisy(NoisyBlock):
             return plan, mode.draw(x.ctx, dtype)
         if plan.source == "fresh":
             return plan, draw_arrays(self._spec, dtype, x.ctx)
-        return plan, Sampler(mx.nd, x.ctx) if plan.source == "sampler" else ()
+        if plan.source == "sampler":
+            return plan, Sampler(mx.nd, x.ctx)
+        return plan, ()
 
     def _check_input(self, shape: Shape, mode: Mode) -> None:
         width = math.prod(shape[1:] if self._spec.flatten else shape[-1:])
@@ -155,9 +157,10 @@ class Noisy(NoisyBlock):
 
     def __repr__(self) -> str:
         spec = self._spec
-        kind = "factorised" if spec.factorised else "independent"
-        options = f"{self.act or 'linear'}, {kind}{', per_sample' * spec.per_sample}"
-        return f"{type(self).__name__}({spec.in_units} -> {spec.units}, {options})"
+        options = [str(self.act or "linear"), "factorised" if spec.factorised else "independent"]
+        if spec.per_sample:
+            options.append("per_sample")
+        return f"{type(self).__name__}({spec.in_units} -> {spec.units}, {', '.join(options)})"
 
 
 def blocks_by_path(net: Block) -> dict[str, Block]:

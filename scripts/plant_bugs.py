@@ -22,13 +22,25 @@ BUGS = {
     ],
     "test_control": [
         ("recordings share held arrays", MODES, "draw[index].detach()", "draw[index]"),
-        ("a stale graph", CACHE, "(mode.kind, mode.rows,", "(None, mode.rows,"),
+        ("a stale graph", CACHE, "_LayerKey(x._modes.current.kind,", "_LayerKey(None,"),
         ("leaving a block forgets the outer mode", MODES, ".pop(owner, None)", ".clear()"),
         ("a mask picks the other rows", "_held", "flatnonzero(mask)", "flatnonzero(mask == 0)"),
     ],
     "test_conformance": [
         ("σ reads μ's gradient array", FORMULAS, "broadcast_add(F.elem", "elemwise_add(F.elem"),
         ("large batches take two products", CHOICE, "rows >= many", "False"),
+        (
+            "Gluon exports a stale graph",
+            CACHE,
+            "if example := self._example:",
+            "if example := None:",
+        ),
+        (
+            "fresh_noise turns noise off",
+            "control",
+            "_switch_to(FRESH, net)",
+            "_switch_to(OFF, net)",
+        ),
         ("two rows get separate draws", CHOICE, "rows == 1", "rows in (1, 2)"),
         (
             "a frozen weight silences its bias",
@@ -60,7 +72,7 @@ BUGS = {
     ],
     "_noise/test_streams": [
         ("every thread has the same stream", STREAMS, "*_forks, next(_tickets))", "*_forks)"),
-        ("threads share a static graph", CACHE, "current_thread() is self._owner and", ""),
+        ("threads share a static graph", CACHE, "key.is_by_owner and", ""),
     ],
     "test_convert": [
         ("copies share storage", "_gluon/copying", "[array.copy() for", "[array.detach() for"),

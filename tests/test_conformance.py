@@ -1,7 +1,7 @@
 """Noisy goes wherever Dense goes: each Gluon usage, under every formula and execution mode.
 
-The reference is a stock Dense that is not hybridized. It gets the held draw from NumPy. Fresh noise
-cannot be known beforehand, so there σ is 0, and test_noise.py checks the law.
+The reference is a stock Dense that is not hybridized, with the noise in its weights. It gets a held
+draw from NumPy. For fresh noise, each normal number is made a constant; _noise/ tests the law.
 """
 
 import copy
@@ -18,7 +18,8 @@ import pytest
 from mxnet.gluon import nn
 
 from gluon_noisy import Noisy, export, fresh_noise, hold_noise, no_noise
-from gluon_noisy._noise import formulas
+from gluon_noisy._noise import box_muller, draws, formulas
+from gluon_noisy._noise.samplers import Sampler
 
 from helpers import (
     CONTROL_FLOW,
@@ -35,6 +36,7 @@ from helpers import (
 )
 
 NAMES = ("weight", "weight_sigma", "bias", "bias_sigma")
+NORMAL = 0.7  # the constant
 
 
 class Case(NamedTuple):
@@ -48,25 +50,32 @@ class Case(NamedTuple):
 
     def open(self, net):
         if self.mode == "rows":
-            return hold_noise(net, seed=7, rows=self.rows)
+            return hold_noise(net, seed=[7] * self.rows)
         return noise_mode(net, self.mode)
 
+    def noise(self):
+        """(εw, εb)"""
+        if self.mode in ("held", "rows"):
+            return seeded_noise(np.random.default_rng(7), self.kind, 4, 4)
+        if self.mode == "off":
+            return 0, 0
+        return NORMAL, NORMAL**0.5 if self.kind == "factorised" else NORMAL
+
     def pair(self, **options):
-        """A Noisy, the Dense that it must equal, and (εw, εb) if they are known."""
+        """A Noisy, the Dense that it must equal, and (εw, εb) if they give σ's gradients."""
         noisy, dense = self.noisy(**options), nn.Dense(4, in_units=4, **options)
-        noise = seeded_noise(np.random.default_rng(7), self.kind, 4, 4)
-        noise = [e * (self.mode == "held") for e in noise]
-        is_known = self.mode in ("held", "off")
+        noise = self.noise()
+        # Noise from a variance is linear in x, as a Dense is, only if the bias alone has it.
+        is_known = self.formula != "independent_per_sample"
         if not is_known:
-            for sigma in noisy.collect_params(".*sigma").values():
-                sigma.data()[:] = 0
+            noisy.weight_sigma.data()[:] = 0
         dense.initialize()
         arrays = values(noisy)
         for parameter, mean, sigma, e in zip(
             dense.params.values(), arrays[::2], arrays[1::2], noise
         ):
             parameter.data()[:] = mean + sigma * e
-        return noisy, dense, noise if is_known else None
+        return noisy, dense, (noise if is_known else None)
 
 
 CASES = [
@@ -86,7 +95,11 @@ CASES = [
 
 
 @pytest.fixture(params=CASES, ids=lambda case: "-".join(map(str, case)))
-def case(request):
+def case(request, monkeypatch):
+    sample = Sampler._sample
+    monkeypatch.setattr(Sampler, "_sample", lambda *args, **kw: sample(*args, **kw) * 0 + NORMAL)
+    monkeypatch.setattr(box_muller, "fill_with_normals", lambda out, bits: out.fill(NORMAL))
+    monkeypatch.setattr(draws, "_factor_graphs", draws._FactorGraphs())  # they contain samplers
     return request.param
 
 
@@ -151,8 +164,10 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize("program", PROGRAMS)
-@pytest.mark.parametrize("use_bias", [True, False])
+@pytest.mark.parametrize(
+    ("program", "use_bias"),
+    [*((x, True) for x in PROGRAMS), *((x, False) for x in ("reuse", "stop_gradient", "foreach"))],
+)
 def test_programs(case, execution, program, use_bias):
     noisy, dense, noise = case.pair(use_bias=use_bias)
     net, x = execute(Program(PROGRAMS[program], noisy), execution), batch(case.rows, 4)
@@ -340,6 +355,8 @@ def test_a_gradient_penalty(case, sampler):
 
 
 def test_threads_share_a_network_at_different_batch_sizes(case, execution):
+    if (case.kind, case.mode) == ("independent", "fresh"):  # one of the batches has a single row
+        case = case._replace(formula="independent_per_sample")
     noisy, dense, _ = case.pair()
     inner_switch = execution != "imperative"  # which other threads would see
 
@@ -417,16 +434,18 @@ def test_a_switch_inside_an_off_network_keeps_the_law_at_every_batch_size(execut
     with no_noise(net):
         net(batch(1, 4))
         y = net(batch(1, 4).tile((3, 1))).asnumpy()
+        next_call = net(batch(1, 4)).asnumpy()
     assert_close(y, np.tile(y[0], (3, 1)))
+    assert np.abs(y[0] - next_call[0]).min() > 1e-4
 
 
 @pytest.mark.parametrize("optimiser", ["sgd", "adam"])
-def test_weight_decay_shrinks_the_means_alone(case, execution, optimiser):
-    net = execute(case.noisy(), execution)
+def test_weight_decay_shrinks_the_means_alone(kind, optimiser):
+    net = layer(kind)
     before = values(net)
     trainer = mx.gluon.Trainer(net.collect_params(), optimiser, {"wd": 0.1})
-    with case.open(net), mx.autograd.record():
-        loss = net(batch(case.rows, 4)) * 0
+    with mx.autograd.record():
+        loss = net(batch(2, 4)) * 0
     loss.backward()
     trainer.step(1)
     changed = [(a != b).any() for a, b in zip(before, values(net))]

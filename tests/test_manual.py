@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from configparser import ConfigParser
 from pathlib import Path
 
 import nbclient
@@ -32,9 +33,30 @@ def test_python_blocks(page, tmp_path):
     run_python("\n".join(code_blocks(page, "python")), cwd=tmp_path)
 
 
-@pages_with("sh")
-def test_shell_blocks(page, tmp_path):
+def shell_script(page):
     """Installs are left to scripts/install-matrix, and training is cut short."""
+    script = "\n".join(code_blocks(page, "sh"))
+    script = re.sub(r"^(scripts/|pip install).*", "", script, flags=re.M)
+    return re.sub(r"(gluon-noisy train .*)", r"\1 --steps 50", script).strip()
+
+
+def test_the_install_pages_name_scripts_extras_and_bounds_that_exist():
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    scripts = set(re.findall(r"\bscripts/[\w-]+(?![\w.-])", text))
+    assert "scripts/quickstart" in scripts
+    assert all(os.access(ROOT / name, os.X_OK) for name in scripts)
+
+    setup, install = ConfigParser(), (ROOT / "docs" / "install.md").read_text("utf-8")
+    setup.read(ROOT / "setup.cfg")
+    first_column = " ".join(re.findall(r"^\| (`[a-z`, ]+`) \|", install, re.M))
+    assert set(re.findall(r"\w+", first_column)) == set(setup["options.extras_require"])
+    # The GPU install skips our requirements, so it must repeat their bounds.
+    bounds = re.findall(r"numpy>=[\d.]+,(<[\d.]+)", setup["options"]["install_requires"])
+    assert re.findall(r"'numpy(<[\d.]+)'", install) == bounds
+
+
+@pytest.mark.parametrize("page", list(filter(shell_script, PAGES)), ids=lambda page: page.name)
+def test_shell_blocks(page, tmp_path):
     (tmp_path / ".venv").symlink_to(Path(sys.executable).parent.parent)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     for block in code_blocks(page, "python"):
@@ -43,12 +65,7 @@ def test_shell_blocks(page, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    script = "\n".join(code_blocks(page, "sh"))
-    for name in re.findall(r"^(scripts/\S+)", script, re.M):
-        assert os.access(ROOT / name, os.X_OK)
-    script = re.sub(r"^(scripts/|pip install).*", "", script, flags=re.M)
-    script = re.sub(r"(gluon-noisy train .*)", r"\1 --steps 50", script)
-    script = re.sub(r"(?<=ROOT_PORT=)\d+", str(port), script)
+    script = re.sub(r"(?<=ROOT_PORT=)\d+", str(port), shell_script(page))
     result = subprocess.run(["bash", "-ec", script], cwd=tmp_path, capture_output=True, timeout=200)
     assert result.returncode == 0, result.stderr
     assert b"Traceback" not in result.stderr
@@ -79,5 +96,7 @@ def test_notebooks_run_and_are_saved_with_their_plots(file, tmp_path):
 
     notebook = nbformat.read(file, as_version=4)
     saved = plots()
+    for cell in notebook.cells:  # training is cut short
+        cell.source = re.sub(r"\b(7500|15_000)\b", "200", cell.source)
     nbclient.execute(notebook, cwd=tmp_path)
     assert plots() == saved > 0

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from threading import Thread, current_thread
-from typing import Any
+from typing import Any, NamedTuple
 
 import mxnet as mx
 from mxnet.autograd import is_recording
@@ -30,7 +30,6 @@ from .trace import Layer, Shapes, Trace, drawn_in_graph
 
 _SHADOWED = ("_call_cached_op", "_clear_cached_op", "_build_cache", "_infer_attrs", "export")
 _MAX_REMEMBERED_CALLS = 1024
-_Inputs = tuple[Any, ...]  # the nesting of the arrays, then the shape of each
 
 
 class NoisyBlock(nn.Dense):
@@ -83,6 +82,28 @@ def symbolic_plan(layer: Layer, x: mx.sym.Symbol) -> tuple[Plan, Draw | Sampler]
     return plan, mode.symbols
 
 
+class _LayerKey(NamedTuple):
+    kind: str  # of its mode
+    rows: int | None
+    dtype: Any
+
+
+class _CallKey(NamedTuple):
+    """All that decides which graph a call needs."""
+
+    nesting: str  # of the arrays in the arguments
+    shapes: tuple[Shape, ...]
+    recording: bool
+    is_by_owner: bool
+    device_type: int
+    layers: tuple[_LayerKey, ...]
+
+    def without_sizes(self) -> _CallKey:
+        """A graph often suits many shapes, and any number of held rows."""
+        layers = tuple(x if x.rows is None else x._replace(rows=0) for x in self.layers)
+        return self._replace(shapes=tuple(() for _ in self.shapes), layers=layers)
+
+
 def _arrays_and_nesting(args: Sequence[Any]) -> tuple[Sequence[NDArray], str]:
     if all(isinstance(x, NDArray) for x in args):
         return args, "flat"  # Gluon's flattening would cost as much as finding the graph
@@ -106,8 +127,8 @@ class GraphCache:
 
     def _forget(self) -> None:
         self._layers: dict[Layer, None] = {}
-        self._graphs: dict[Any, list[CompiledGraph]] = {}  # by situation
-        self._remembered: dict[Any, CompiledGraph] = {}  # by situation and shapes
+        self._graphs: dict[_CallKey, list[CompiledGraph]] = {}  # by the key without sizes
+        self._remembered: dict[_CallKey, CompiledGraph] = {}  # by the whole key
         self._trace: Trace | None = None  # the latest
         self._example: Any = None
         self._owner: Thread | None = None  # the first caller, whose graphs alone are static
@@ -117,13 +138,13 @@ class GraphCache:
     def _call_cached_op(self, *args: Any) -> Any:
         own_stream()
         arrays, nesting = _arrays_and_nesting(args)
-        inputs = ((nesting, len(arrays)), *[x.shape for x in arrays])
-        recording = is_recording()
+        shapes = tuple(x.shape for x in arrays)
         # The operands are gathered under the lock, so the call keeps the modes that it found.
         with LOCK:
-            graph = self._remembered.get(self._call(inputs, recording))
-            if graph is None or (recording and graph.gradients_moved()):
-                graph = self._find(args, inputs, recording)
+            key = self._key(nesting, shapes)
+            graph = self._remembered.get(key)
+            if graph is None or (key.recording and graph.gradients_moved()):
+                graph = self._find(args, nesting, shapes)
                 # Still locked: a thread that joins MXNet's first run of a graph can crash it.
                 return graph.run(graph.operands(arrays), self._block)
             operands = graph.operands(arrays)
@@ -140,12 +161,12 @@ class GraphCache:
             self._forget()
             self._compile(args, self._start_trace(args), allow_static=True)
 
-    def _infer_attrs(self, *args: Any) -> None:
+    def _infer_attrs(self, function: str, attribute: str, *args: Any) -> None:
         with LOCK:
-            example = self._example or args[2:]  # Gluon may have flattened the arrays in `args`
+            example = self._example or args  # Gluon may have flattened the arrays in `args`
             self._start_trace(example)  # it wants a graph with every parameter
             self._block._get_graph(*example)
-            type(self._block)._infer_attrs(self._block, *args)
+            type(self._block)._infer_attrs(self._block, function, attribute, *args)
 
     def export(self, *args: Any, **kwargs: Any) -> Any:
         wait_for_statistics(self._block)
@@ -156,37 +177,35 @@ class GraphCache:
 
     # Finding a graph
 
-    def _call(self, inputs: _Inputs, recording: bool) -> tuple[Any, ...]:
-        """All that the plans of a call depend on."""
-        call = [inputs, recording, current_thread() is self._owner, current_context().device_typeid]
-        for layer in self._layers:
-            mode = layer._modes.current
-            call.append((mode.kind, mode.rows, layer.weight._dtype))
-        return tuple(call)
+    def _key(self, nesting: str, shapes: tuple[Shape, ...]) -> _CallKey:
+        layers = [
+            _LayerKey(x._modes.current.kind, x._modes.current.rows, x.weight._dtype)
+            for x in self._layers
+        ]
+        is_by_owner = current_thread() is self._owner
+        device_type = current_context().device_typeid
+        return _CallKey(nesting, shapes, is_recording(), is_by_owner, device_type, tuple(layers))
 
-    def _situation(self, inputs: _Inputs, recording: bool) -> tuple[Any, ...]:
-        """The same without sizes, of which one graph may suit many."""
-        call = self._call(inputs[:1], recording)
-        return *call[:4], *((kind, rows is None, dtype) for kind, rows, dtype in call[4:])
-
-    def _find(self, args: Sequence[Any], inputs: _Inputs, recording: bool) -> CompiledGraph:
-        if recording and any(x.gradients_moved() for found in self._graphs.values() for x in found):
+    def _find(self, args: Sequence[Any], nesting: str, shapes: tuple[Shape, ...]) -> CompiledGraph:
+        graphs = [graph for found in self._graphs.values() for graph in found]
+        if is_recording() and any(graph.gradients_moved() for graph in graphs):
             self._forget()
         self._owner = self._owner or current_thread()
-        shapes = inputs[1:]
-        for graph in self._graphs.get(self._situation(inputs, recording), ()):
+        key = self._key(nesting, shapes)
+        for graph in self._graphs.get(key.without_sizes(), ()):
             if graph.trace.suits(graph.trace.shapes(shapes)):
                 break
         else:
-            trace = self._retrace(args, shapes, recording)
+            trace = self._retrace(args, shapes, key.recording)
             # A static graph keeps the random stream of the thread that first ran it, and can fail
             # on shapes that depend on the data.
-            allow_static = current_thread() is self._owner and None not in trace.shapes(shapes)
+            allow_static = key.is_by_owner and None not in trace.shapes(shapes)
             graph = self._compile(args, trace, allow_static)
-            self._graphs.setdefault(self._situation(inputs, recording), []).append(graph)
+            key = self._key(nesting, shapes)  # the trace may have met new layers
+            self._graphs.setdefault(key.without_sizes(), []).append(graph)
         if len(self._remembered) >= _MAX_REMEMBERED_CALLS:
             self._remembered.clear()
-        self._remembered[self._call(inputs, recording)] = graph
+        self._remembered[key] = graph
         return graph
 
     # Making a graph

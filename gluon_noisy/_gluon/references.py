@@ -9,6 +9,7 @@ import os
 import sys
 import weakref
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, Callable
@@ -88,7 +89,8 @@ def _variables(function: FunctionType, parts: Collection[int]) -> Iterator[tuple
     if not _is_library(function.__globals__.get("__name__", "")):
         scopes["LOAD_GLOBAL"] = function.__globals__
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        scopes["LOAD_DEREF"] |= dict(zip([name], gc.get_referents(cell)))  # a cell may be empty
+        with suppress(ValueError):  # a cell may be empty
+            scopes["LOAD_DEREF"][name] = cell.cell_contents
     for operation, name, *attributes in _accesses(function.__code__):
         if name in scopes.get(operation, ()):
             end = value = scopes[operation][name]

@@ -21,9 +21,8 @@ def callers(function_name: str) -> Iterator[dict[str, Any]]:
 
 def current_trace() -> tuple[HybridBlock, Sequence[Any]] | None:
     """The block whose graph is being traced, and its inputs."""
-    for caller in callers("_get_graph"):
-        return caller["self"], caller["args"]
-    return None
+    innermost = next(callers("_get_graph"), None)
+    return None if innermost is None else (innermost["self"], innermost["args"])
 
 
 def in_control_flow() -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import mxnet as mx
 from mxnet.gluon import Parameter
@@ -12,14 +12,32 @@ from mxnet.gluon import Parameter
 from .._noise.choice import choose
 from .._noise.draws import draw_symbols, is_drawn_in_numpy
 from .._noise.formulas import Plan
-from .._noise.laws import Draw, Shape, draw_shapes
-from .._noise.modes import Mode
+from .._noise.laws import Draw, Shape, Spec, draw_shapes
+from .._noise.modes import Mode, Modes
 from .._noise.samplers import OrderedSampler, Sampler
 from .blocks import input_names
 from .stack import in_control_flow
 
-Layer = Any  # a Noisy
-Shapes = Sequence["Shape | None"]
+Shapes = Sequence["Shape | None"]  # None where a shape is unknown
+
+
+class Layer(Protocol):
+    """All of a `Noisy` that this folder may touch."""
+
+    prefix: str
+    weight: Parameter
+    weight_sigma: Parameter
+    bias_sigma: Parameter | None
+    _spec: Spec
+    _modes: Modes
+
+    def _check_input(self, shape: Shape, mode: Mode) -> None: ...
+
+
+def _held_mode(layer: Layer) -> Mode:
+    mode = layer._modes.held
+    assert mode is not None, "a graph with held noise was used outside hold_noise"
+    return mode
 
 
 class HeldInput(Parameter):
@@ -36,11 +54,11 @@ class HeldInput(Parameter):
         )
 
     def present_shape(self) -> Shape:
-        return draw_shapes(self.layer._spec, self.layer._modes.held.rows)[self.part]
+        return draw_shapes(self.layer._spec, _held_mode(self.layer).rows)[self.part]
 
     def data(self, ctx: mx.Context | None = None) -> mx.nd.NDArray:
         layer = self.layer
-        return layer._modes.held.part(self.part, ctx or mx.current_context(), layer.weight.dtype)
+        return _held_mode(layer).part(self.part, ctx or mx.current_context(), layer.weight.dtype)
 
     def _reduce(self) -> mx.nd.NDArray:
         value = self.data(mx.cpu())
@@ -74,7 +92,8 @@ class Trace:
     def __init__(
         self, parameters: Iterable[Parameter], shapes: Shapes, training: bool, portable: bool
     ) -> None:
-        self.inputs = [(False, p) for p in parameters]  # as Gluon lists them; noise joins them
+        # In Gluon's form for a graph's operands, where False marks a parameter. Noise joins them.
+        self.inputs = [(False, p) for p in parameters]
         self.fresh: list[tuple[Plan, list[FreshInput]]] = []  # in the order of the calls
         self.sampler = OrderedSampler()
         self._guesses = iter(shapes)
@@ -128,7 +147,8 @@ class Trace:
         try:
             return _infer_shapes(symbols, known) if symbols else []
         except mx.MXNetError:
-            # The shapes up to the misfit will name it, or lead to a trace that takes these inputs.
+            # Some operator does not fit these inputs, so return the shapes that come before it.
+            # `suits` then either names the layer that they do not fit, or asks for a new trace.
             shapes: list[Shape | None] = []
             with suppress(mx.MXNetError):
                 for x in symbols:
@@ -138,7 +158,7 @@ class Trace:
     def suits(self, shapes: Shapes) -> bool:
         """Whether every call has the plan for its shape. A shape that none takes is an error."""
         for (layer, _, kind, plan), shape in zip(self._calls, shapes):
-            mode = layer._modes.held if kind == "held" else Mode(kind)
+            mode = _held_mode(layer) if kind == "held" else Mode(kind)
             if shape is not None:
                 layer._check_input(shape, mode)
             if self._choose(layer, mode, shape) != plan:
@@ -154,5 +174,8 @@ def _infer_shapes(symbols: list[mx.sym.Symbol], known: Mapping[str, Shape]) -> l
     """The shape of each symbol, in one pass; None where it depends on the data."""
     graph = mx.sym.Group(symbols)
     arguments = set(graph.list_arguments())
-    shapes = graph.infer_shape_partial(**{k: v for k, v in known.items() if v and k in arguments})
-    return [s if s and min(s) > 0 else None for s in shapes[1] or [None] * len(symbols)]
+    given = {name: shape for name, shape in known.items() if shape and name in arguments}
+    _, shapes, _ = graph.infer_shape_partial(**given)
+    if not shapes:
+        return [None] * len(symbols)
+    return [shape if shape and min(shape) > 0 else None for shape in shapes]

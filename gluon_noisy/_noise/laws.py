@@ -39,7 +39,8 @@ def draw_shapes(spec: Spec, rows: int | None) -> list[Shape]:
     if spec.factorised:
         batch = () if rows is None else (rows,)
         return [(*batch, spec.in_units), (*batch, spec.units)]
-    return [(spec.units, spec.in_units)] + [(spec.units,)] * spec.use_bias
+    weight_shape = spec.units, spec.in_units
+    return [weight_shape, (spec.units,)] if spec.use_bias else [weight_shape]
 
 
 def make_draw(

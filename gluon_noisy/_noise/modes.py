@@ -83,9 +83,10 @@ class Modes:
 
     def _update(self) -> None:
         current, held = FRESH, None
-        for current in self._open.values():
-            if current.kind == "held":
-                held = current
+        for mode in self._open.values():  # from the oldest to the newest
+            current = mode
+            if mode.kind == "held":
+                held = mode
         self.current, self.held = current, held
 
     def __reduce__(self) -> tuple[Any, ...]:

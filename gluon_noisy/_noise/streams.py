@@ -32,6 +32,7 @@ def own_stream() -> None:
     if _thread.is_seeded or _is_main_thread():
         return
     process = multiprocessing.current_process()
+    # No two workers have the same place in the program's tree of processes and threads.
     place = (len(process._identity), *process._identity, *_forks, next(_tickets))
     (seed,) = np.random.SeedSequence(_inherited().get(_SEED), spawn_key=place).generate_state(1)
     _thread.is_deriving = True

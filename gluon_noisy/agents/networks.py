@@ -90,7 +90,7 @@ class Torso(HybridBlock):
         steps = play(env, lambda _: env.action_space.sample(), settings.seed, settings)
         seen = np.array([step.observation for step in islice(steps, _CALIBRATION_STEPS)], float)
         deviation = np.where(wide & (seen.std(0) > 1e-6), seen.std(0), 1)
-        self.centre.set_data(mx.nd.array([seen.mean(0) * wide]))
+        self.centre.set_data(mx.nd.array([np.where(wide, seen.mean(0), 0)]))
         self.scale.set_data(mx.nd.array([1 / deviation]))
 
     def hybrid_forward(self, F: Any, observations: Any, centre: Any, scale: Any) -> Any:

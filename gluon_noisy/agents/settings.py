@@ -66,7 +66,7 @@ class Settings:
         "auto",
         "which end of an image's shape counts its channels; auto looks for two equal sides, "
         "and else takes the smaller end",
-        choices=("auto", "first", "last", "smaller"),
+        choices=("auto", "first", "last"),
     )
 
     evaluate_every: int = _setting(
@@ -189,14 +189,12 @@ def _checked(option: Field, value: Any) -> Any:
     if value is None and option.default is None:
         return None
     if kind in ("int", "float"):
-        limits = (
-            option.metadata.get("low", int(kind == "int")),
-            option.metadata.get("high", math.inf),
-        )
-        return check_number(option.name, value, kind == "int", *limits)
+        whole = kind == "int"
+        low = option.metadata.get("low", 1 if whole else 0)
+        return check_number(option.name, value, whole, low, option.metadata.get("high", math.inf))
     value = value.lower() if isinstance(value, str) else value
-    choices = (False, True) if kind == "bool" else option.metadata.get("choices", [value])
-    if value not in choices:
+    choices = (False, True) if kind == "bool" else option.metadata.get("choices")
+    if choices and value not in choices:
         raise ValueError(f"{option.name} must be one of {choices}: {value!r}")
     return bool(value) if kind == "bool" else value
 

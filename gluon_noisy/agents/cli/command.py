@@ -88,7 +88,8 @@ def _score_the_result(folder: str) -> None:
 
 
 def _evaluate(folders: list[str], plot: str = "", video: str = "", **options: Any) -> None:
-    runs = [RunFolder(folder) for folder in {Path(x).resolve(): x for x in folders}.values()]
+    distinct = {Path(folder).resolve(): folder for folder in folders}
+    runs = [RunFolder(folder) for folder in distinct.values()]
     if video and len(runs) > 1:
         raise ValueError("--video takes one run")
     for each in runs:
@@ -100,7 +101,8 @@ def _evaluate(folders: list[str], plot: str = "", video: str = "", **options: An
         }
         comparison_figure(curves).savefig(plot)
     if video:
-        record_video(runs[0], video, settings.check_number("seed", options.get("seed", 0), True, 0))
+        seed = settings.check_number("seed", options.get("seed", 0), whole=True, low=0)
+        record_video(runs[0], video, seed)
     returns = {each: evaluate(each.path, **options) for each in runs}
     if len(runs) > 1:
         print(comparison.table(groups, returns))

@@ -14,6 +14,7 @@ from ..run.folder import RunFolder
 from ..run.plots import Group
 
 Groups = dict[Group, list[RunFolder]]
+_ALWAYS_SHOWN = ("env_id", "agent", "exploration")
 
 
 def grouped(runs: Sequence[RunFolder]) -> Groups:
@@ -21,11 +22,14 @@ def grouped(runs: Sequence[RunFolder]) -> Groups:
     settings = [asdict(run.read_settings()) for run in runs]
     groups: Groups = {}
     for run, own in zip(runs, settings):
-        names = [name for name in own if name not in ("env_id", "agent", "exploration", "seed")]
-        # Defaults follow the environment and the agent, so differences across those say nothing.
-        alike = [x for x in settings if all(x[k] == own[k] for k in own.keys() - {*names, "seed"})]
-        shown = [name for name in names if any(x[name] != own[name] for x in alike)]
-        label = ", ".join([own["agent"], own["exploration"], *(f"{k}={own[k]}" for k in shown)])
+        # Defaults follow the environment and the agent, so only differences within those count.
+        alike = [x for x in settings if all(x[name] == own[name] for name in _ALWAYS_SHOWN)]
+        differences = [
+            f"{name}={value}"
+            for name, value in own.items()
+            if name != "seed" and any(other[name] != value for other in alike)
+        ]
+        label = ", ".join([own["agent"], own["exploration"], *differences])
         groups.setdefault(Group(own["env_id"], own["exploration"], label), []).append(run)
     return groups
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shutil
 import tempfile
 from contextlib import ExitStack, closing
@@ -39,9 +40,10 @@ def record_video(run: RunFolder, file: str, seed: int = 0) -> None:
         draft = Path(stack.enter_context(tempfile.TemporaryDirectory()), f"video{suffix}")
         (env,) = open_envs(stack, settings, 1, render_mode="rgb_array")
         env.reset(seed=seed)
-        size, fps = _frame(env).shape[1::-1], env.metadata.get("render_fps") or 30
+        height, width, _ = _frame(env).shape
+        fps = env.metadata.get("render_fps") or 30
         options = {"fps": fps, "macro_block_size": 1, **_ENCODINGS[suffix]}
-        with closing(ffmpeg.write_frames(str(draft), size, **options)) as writer:
+        with closing(ffmpeg.write_frames(str(draft), (width, height), **options)) as writer:
             writer.send(None)
 
             def film(observation: Any) -> Any:
@@ -60,7 +62,7 @@ def _frame(env: Any) -> np.ndarray:
         raise ImportError(f"{env.spec.id} cannot draw itself: {error}") from error
     if frame.dtype.kind == "f" and frame.max() <= 1:
         frame = frame * 255
-    zoom = -(-_SMALLEST_SIDE // min(frame.shape[:2]))
+    zoom = math.ceil(_SMALLEST_SIDE / min(frame.shape[:2]))
     frame = frame.astype(np.uint8).repeat(zoom, 0).repeat(zoom, 1)
     to_even = [(0, side % 2) for side in frame.shape[:2]]  # as MP4 needs
     return np.pad(frame, [*to_even, (0, 0)])

@@ -30,10 +30,10 @@ def as_image(space: Any, image_channels: str) -> Image | None:
     first, middle, last = space.shape
     if image_channels in ("first", "last"):
         channels_last = image_channels == "last"
-    elif image_channels == "auto" and middle in (first, last):
+    elif middle in (first, last):  # two equal neighbours are the sides
         channels_last = middle == first
     else:
-        channels_last = first >= last
+        channels_last = last <= first  # the smaller end counts the channels
     image = (
         Image(last, (first, middle), True) if channels_last else Image(first, (middle, last), False)
     )

@@ -9,6 +9,7 @@ from collections.abc import Generator
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import mxnet as mx
@@ -60,7 +61,9 @@ def _work(
     """One worker. For each rollout, yield its length, and its episode's return if that ended."""
     # Each needs a seed of its own, or all would repeat their parent's noise and episodes.
     seed = int(np.random.default_rng([settings.seed, index]).integers(2**31))
-    steps = len(range(index, settings.steps, settings.workers))
+    steps, left_over = divmod(settings.steps, settings.workers)
+    if index < left_over:
+        steps += 1
     mx.random.seed(seed)
     with seeded_globals(seed), ExitStack() as stack:
         (env,) = open_envs(stack, settings, 1)
@@ -89,7 +92,7 @@ def _rollouts(
         shared.copy_to(net)
         with hold_noise(net) if settings.noisy else nullcontext():
             rollout = []
-            for _, step in zip(range(min(settings.rollout_steps, remaining)), steps):
+            for step in islice(steps, min(settings.rollout_steps, remaining)):
                 rollout.append(step)
                 reward_scale.observe(step)
                 if step.episode_return is not None:

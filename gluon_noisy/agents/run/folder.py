@@ -111,7 +111,25 @@ class RunFolder:
                 raise ValueError(f"this release reads formats 1 to {FORMAT} only")
             literals = {**saved.get("env_options", {})}
             saved["env_options"] = {key: ast.literal_eval(x) for key, x in literals.items()}
-            return Settings(**(_from_format_1(saved) if version == 1 else saved))
+            saved = _from_format_1(saved) if version == 1 else saved
+            if saved.get("image_channels") != "smaller":
+                return Settings(**saved)
+        image_channels = self._smaller_end_of_the_image()
+        with self.reading("settings.json"):
+            return Settings(**saved | {"image_channels": image_channels})
+
+    def _smaller_end_of_the_image(self) -> str:
+        """Format 1 always took that end for the channels, and format 2 could."""
+        shape: Any = ()
+        if self.has("spaces.json"):
+            with self.reading("spaces.json") as file:
+                shape = json.loads(Path(file).read_bytes())["observation"].get("shape", ())
+        elif self.has("best.params"):
+            with self.reading("best.params") as file:
+                shape = mx.nd.load(file)["torso.centre"].shape[1:]
+        if len(shape) != 3:
+            return "auto"
+        return "last" if shape[2] <= shape[0] else "first"
 
     def settings_to_run(self) -> Settings:
         """The settings, if their environment can be made without importing what they name."""
@@ -202,9 +220,16 @@ class RunFolder:
             yield Path(draft)
 
 
+# What reading a damaged file can raise.
 _DAMAGE = (
-    *(ValueError, TypeError, LookupError, SyntaxError, EOFError, AssertionError),
-    *(zipfile.BadZipFile, mx.MXNetError),
+    ValueError,
+    TypeError,
+    LookupError,
+    SyntaxError,
+    EOFError,
+    AssertionError,
+    zipfile.BadZipFile,
+    mx.MXNetError,
 )
 
 

@@ -98,7 +98,9 @@ def _prepare(
         with _naming_the_step("in the random play before training"):
             net.torso.calibrate(env, settings)
     copies = min(settings.evaluation_envs, settings.evaluation_episodes)
-    return net, open_envs(stack, settings, copies) or [env]
+    if not copies:
+        return net, [env]  # it is evaluated on the training instance
+    return net, open_envs(stack, settings, copies)
 
 
 def _run(recorder: Recorder, env: Any, is_shown: bool) -> None:

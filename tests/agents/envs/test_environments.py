@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from gluon_noisy.agents import evaluate, train
+from gluon_noisy.agents import evaluate, resume, train
 from gluon_noisy.agents.envs.coding import Coding
 from gluon_noisy.agents.envs.making import make_env
 from gluon_noisy.agents.networks import new_network
@@ -25,7 +25,6 @@ from helpers import QUICK
         ((3, 40, 50), "auto", 3),
         ((64, 1, 3), "auto", None),
         ((2, 2, 5), "auto", None),
-        ((8, 8, 111), "smaller", 8),
         ((5, 6, 7), "last", 7),
         ((7, 6, 5), "first", 7),
     ],
@@ -38,13 +37,22 @@ def test_an_images_channels(shape, setting, channels, register):
     assert (layers[0].weight.shape[1] if len(layers) else None) == channels
 
 
-def test_format_1_keeps_the_way_in_which_it_read_an_image(register, tmp_path):
-    env_id = register(observations=spaces.Box(0, 1, (4, 4, 9), np.uint8))
-    train(env_id, out=tmp_path, image_channels="first", **{**QUICK, "steps": 5})
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(("shape", "end"), [((4, 4, 9), "first"), ((9, 4, 4), "last")])
+def test_an_old_run_keeps_the_way_in_which_it_read_an_image(
+    version, shape, end, register, tmp_path
+):
+    env_id = register(observations=spaces.Box(0, 1, shape, np.uint8))
+    train(env_id, out=tmp_path, image_channels=end, **{**QUICK, "steps": 5})
     saved = json.loads((tmp_path / "settings.json").read_text())
-    del saved["image_channels"]
-    (tmp_path / "settings.json").write_text(json.dumps({**saved, "format": 1}))
+    saved.update(format=version, image_channels="smaller")
+    if version == 1:
+        del saved["image_channels"]
+        (tmp_path / "spaces.json").unlink()
+    (tmp_path / "settings.json").write_text(json.dumps(saved))
     assert len(evaluate(tmp_path, 1)["on"]) == 1
+    resume(tmp_path, 10, progress=False)
+    assert json.loads((tmp_path / "settings.json").read_text())["image_channels"] == end
 
 
 def wrapped_pong():
