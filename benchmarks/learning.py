@@ -1,6 +1,6 @@
 """The default DQN beside Stable-Baselines3's. Prints Markdown tables.
 
-Usage: learning.py PEERS_PYTHON [race] [step] [adam]. Run nothing else meanwhile.
+Usage: learning.py PEERS_PYTHON [race] [step] [adam] [deep]. Run nothing else meanwhile.
 """
 
 from __future__ import annotations
@@ -12,6 +12,8 @@ import sys
 import time
 import timeit
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from itertools import islice
 from multiprocessing import get_context
 from multiprocessing.queues import SimpleQueue
 from statistics import median
@@ -148,6 +150,25 @@ def step(python: str) -> None:
     print_table(["Shape", "Two cores, µs: ours / SB3", "One core"], rows)
 
 
+def early_step_microseconds(exploration: str) -> float:
+    """At the start of a long run, where an explorer takes nearly every action, and learns."""
+    env, given = make_env("CartPole-v1"), Settings("CartPole-v1", exploration=exploration)
+    options = defaults_for(given, is_image=False, is_atari=False) | {"warmup_steps": 0}
+    settings = replace(given, steps=10**6, **options)
+    reports = dqn.learn(new_network(env, settings, mx.cpu()), env, settings, RunState())
+    list(islice(reports, 320))  # the graphs are traced
+    return timeit.timeit(lambda: next(reports), number=3200) / 3200 * 1e6
+
+
+def deep(python: str) -> None:
+    cells = []
+    for cores in (CORES, CORES[:1]):
+        with workers(cores) as pool:
+            times = list(pool.map(early_step_microseconds, ["deep", "noisy"] * 5))
+        cells.append(ratio(median(times[::2]), median(times[1::2])))
+    print_table(["Two cores, µs: deep / noisy", "One core"], [cells])
+
+
 def adam_microseconds(env_id: str) -> str:
     env = make_env(env_id)
     settings = Settings(
@@ -177,7 +198,7 @@ def adam(python: str) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (race, step, adam)}
+    parts = {part.__name__: part for part in (race, step, adam, deep)}
     if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(parts):
         sys.exit(__doc__)
     for name in sys.argv[2:] or parts:
