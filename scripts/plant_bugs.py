@@ -157,6 +157,12 @@ BUGS = {
             "_OUTLIER_RATIO = 4",
             "_OUTLIER_RATIO = 1e99",
         ),
+        (
+            "a score that is paid once counts as a steady prize",
+            "agents/learning/rewards",
+            "step.reward == self._last_reward > 0",
+            "step.reward > 0",
+        ),
     ],
     "agents/learning/test_explorer": [
         (

@@ -30,11 +30,16 @@ class RewardScale:
         # An endless episode counts as several, each long enough for its sum to level off.
         self._longest_episode = 5 / (1 - settings.discount) if settings.discount < 1 else math.inf
         self._steps, self._sum, self._peak = 0, 0.0, 0.0  # of the running episode
+        self._last_reward = 0.0
 
     def observe(self, step: Step) -> None:
         self._steps += 1
         self._sum = self.settings.discount * self._sum + step.reward
         self._peak = max(self._peak, self._sum, key=abs)
+        if self.settings.exploration == "deep" and self._cuts_off_a_steady_prize(step):
+            # The network learns the value of taking that prize for ever, so that is its size.
+            self._peak = max(self._peak, step.reward / (1 - self.settings.discount), key=abs)
+        self._last_reward = step.reward
         if step.episode_return is not None or self._steps >= self._longest_episode:
             smallest = np.abs(self.peaks).argmin()
             self.peaks[smallest] = max(self.peaks[smallest], self._peak, key=abs)
@@ -45,6 +50,12 @@ class RewardScale:
             return rewards * self.settings.reward_scale
         values = np.clip(rewards / self._largest_usual_peak(), *_CLIPPED_TO)
         return values * self.settings.largest_value
+
+    def _cuts_off_a_steady_prize(self, step: Step) -> bool:
+        at_time_limit = step.episode_return is not None and not step.terminated
+        is_steady = self._steps > 1 and step.reward == self._last_reward > 0
+        would_level_off_later = self._steps < self._longest_episode < math.inf
+        return at_time_limit and is_steady and would_level_off_later
 
     def _largest_usual_peak(self) -> float:
         peaks = [peak for peak in self.peaks.tolist() if peak]

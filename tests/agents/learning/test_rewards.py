@@ -57,6 +57,27 @@ def test_deep_exploration_takes_a_rare_prize_at_its_worth_but_not_a_rare_penalty
     assert factor(scale_after([-1, -1, -1e4], exploration="deep")) == pytest.approx(10)
 
 
+@pytest.mark.parametrize(
+    ("rewards", "terminated", "discount", "peak"),
+    [
+        ([0, 2, 2], False, 0.9, 20),  # 2 / (1 − 0.9)
+        ([0, 2, 2], True, 0.9, 3.8),
+        ([0, 0, 2], False, 0.9, 2),  # a score that is paid once, at the end
+        ([0, 1, 2], False, 0.9, 2.9),
+        ([2], False, 0.9, 2),
+        ([0, 2, 2], False, 1, 4),
+    ],
+)
+def test_deep_exploration_values_a_steady_prize_beyond_the_time_limit(
+    rewards, terminated, discount, peak
+):
+    scale = scale_after([], exploration="deep", discount=discount)
+    last = paid(rewards[-1], last=True)._replace(terminated=terminated)
+    for step in [*map(paid, rewards[:-1]), last] * 2:
+        scale.observe(step)
+    assert factor(scale) == pytest.approx(3 / peak)
+
+
 def test_an_endless_episode_recovers_from_an_outlier():
     scale = RewardScale(Settings(""))
     for step in range(1000):
