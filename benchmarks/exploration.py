@@ -169,8 +169,6 @@ def report_scores(name: str, study: Study, results: list[Result]) -> None:
     if name == "control":
         steps = results[0]["step"]
         draw(name, steps, panels)
-        title = f"DQN on six control tasks: mean of {study.seeds} seeds, 95% interval"
-        draw("control-mean", steps, {title: curves.mean(0)})
 
 
 def report_games(name: str, study: Study, results: list[Result]) -> None:
