@@ -135,3 +135,11 @@ for name, options in TOYS.items():
 gym.register("toy/Endless-v0", Toy)
 gym.register("toy/Faulty-v0", Faulty, max_episode_steps=4, disable_env_checker=True)
 gym.register("toy/Single-v0", Single, max_episode_steps=7)
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_is_heard():
+    """A shell starts a background job with SIGINT ignored, and a run would respect that."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
