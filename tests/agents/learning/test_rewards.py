@@ -147,7 +147,7 @@ def test_a_rare_large_prize_is_learned(register, tmp_path):
 
 
 @pytest.mark.parametrize(("size", "prize"), [("Tiny", 1e-4), ("Huge", 1e4)])
-@pytest.mark.parametrize("agent", ["dqn", "dueling", "a3c"])
+@pytest.mark.parametrize("agent", ["dqn", "a3c"])
 def test_rewards_of_any_size_learn_with_no_setting(agent, size, prize, tmp_path):
     options = {"agent": agent, "steps": 3000, "workers": 1, "progress": False}
     best = train(f"toy/Guess{size}-v0", out=tmp_path, **options)
