@@ -124,13 +124,11 @@ def short(task: str) -> str:
     return task.rpartition("/")[2].rpartition("-")[0]
 
 
-def draw(name: str, steps: list[float], panels: dict) -> None:
+def draw_control(steps: list[float], panels: dict) -> None:
     """The first three methods' curves. Each panel's values have the axes seed, method and step."""
     methods = list(STUDIES["control"].methods.items())
-    rows = (len(panels) + 2) // 3
-    columns = len(panels) // rows
-    figure = Figure(figsize=(max(3.4 * columns, 6.4), 1.2 + 2.4 * rows), layout="constrained")
-    for axes, (title, values) in zip(np.ravel(figure.subplots(rows, columns)), panels.items()):
+    figure = Figure(figsize=(10.2, 6), layout="constrained")
+    for axes, (title, values) in zip(figure.subplots(2, 3).flat, panels.items()):
         for (method, job), mean, half in zip(methods[:3], values.mean(0), margin(values)):
             x, colour = np.divide(steps, 1000), COLOURS[job["exploration"]]
             axes.plot(x, mean, colour, label=method)
@@ -139,7 +137,7 @@ def draw(name: str, steps: list[float], panels: dict) -> None:
     figure.supylabel("score, noise off", fontsize="medium")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     (ROOT / "docs" / "pictures").mkdir(exist_ok=True)
-    figure.savefig(ROOT / "docs" / "pictures" / f"{name}.png", dpi=100)
+    figure.savefig(ROOT / "docs" / "pictures" / "control.png", dpi=100)
 
 
 def gather(study: Study, results: list[Result], pick: Callable) -> np.ndarray:
@@ -167,8 +165,7 @@ def report_scores(name: str, study: Study, results: list[Result]) -> None:
         rows = [[task, *(f"{n} of {study.seeds}" for n in x)] for task, x in zip(panels, solved)]
         print_table(["Solved at the last evaluation", *study.methods], rows)
     if name == "control":
-        steps = results[0]["step"]
-        draw(name, steps, panels)
+        draw_control(results[0]["step"], panels)
 
 
 def report_games(name: str, study: Study, results: list[Result]) -> None:
