@@ -7,6 +7,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from matplotlib.figure import Figure
+
+from gluon_noisy.agents import train
+from gluon_noisy.agents.run.folder import RunFolder
+from gluon_noisy.agents.run.recorder import Recorder
 
 
 class Toy(gym.Env):
@@ -135,6 +140,39 @@ for name, options in TOYS.items():
 gym.register("toy/Endless-v0", Toy)
 gym.register("toy/Faulty-v0", Faulty, max_episode_steps=4, disable_env_checker=True)
 gym.register("toy/Single-v0", Single, max_episode_steps=7)
+
+
+class Reached(Exception):
+    pass
+
+
+@pytest.fixture
+def reaches(tmp_path, monkeypatch):
+    """`reaches(goal, env_id, ...)` trains, and stops as soon as an evaluation is that good."""
+    evaluate = Recorder.evaluate
+
+    def reaches(goal, env_id, **options):
+        def evaluate_or_stop(self):
+            score = evaluate(self)
+            if score >= goal:
+                raise Reached
+            return score
+
+        monkeypatch.setattr(Recorder, "evaluate", evaluate_or_stop)
+        try:
+            train(env_id, out=tmp_path, progress=False, **options)
+        except Reached:
+            return True
+        return False
+
+    return reaches
+
+
+@pytest.fixture(autouse=True)
+def blank_curves(monkeypatch):
+    """Rendering curves.png takes as long as a short run. test_stops.py checks the real picture."""
+    save, blank = RunFolder.save_figure, Figure(figsize=(1, 1))
+    monkeypatch.setattr(RunFolder, "save_figure", lambda folder, _: save(folder, blank))
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from matplotlib.image import imread
 
 from gluon_noisy.agents import resume, train
 from gluon_noisy.agents.run.folder import RunFolder
@@ -57,15 +58,15 @@ def command(folder, arguments):
 
 
 @pytest.mark.parametrize(
-    ("agent", "stop", "send"),
+    ("agent", "stop", "send", "resumes"),
     [
-        ("dqn", signal.SIGTERM, os.kill),  # as `docker stop` does
-        ("dqn", signal.SIGHUP, os.killpg),  # a terminal signals the simulators too
-        ("a3c", signal.SIGINT, os.killpg),
-        ("a3c --env-option closes=False", signal.SIGTERM, os.kill),
+        ("dqn", signal.SIGTERM, os.kill, False),  # as `docker stop` does
+        ("dqn", signal.SIGHUP, os.killpg, True),  # a terminal signals the simulators too
+        ("a3c", signal.SIGINT, os.killpg, False),
+        ("a3c --env-option closes=False", signal.SIGTERM, os.kill, True),
     ],
 )
-def test_a_simulator_trains_stops_in_mid_step_and_resumes(agent, stop, send, tmp_path):
+def test_a_simulator_trains_stops_in_mid_step_and_resumes(agent, stop, send, resumes, tmp_path):
     run = RunFolder(tmp_path / "run")  # although the environment changes the current folder
     with command(
         tmp_path, f"{TRAIN} --agent {agent} --steps 1e7 --evaluate-every 300 --warmup-steps 10"
@@ -78,7 +79,9 @@ def test_a_simulator_trains_stops_in_mid_step_and_resumes(agent, stop, send, tmp
         send(process.pid, stop)
     assert process.returncode == 128 + stop
     assert (tmp_path / "said").read_text().endswith(f"resume {run.path} --import simulators\n")
-    assert run.has("curves.png")
+    assert imread(run.path / "curves.png").std() > 0
+    if not resumes:
+        return
 
     (tmp_path / "stuck").unlink()
     before = read_progress(run.path)

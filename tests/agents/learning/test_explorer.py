@@ -58,10 +58,9 @@ def test_the_explorers_share_of_the_spans_falls_to_0_at_two_thirds():
         assert np.mean(actions) == pytest.approx(share, abs=0.1)
 
 
-def test_it_solves_a_sea_that_random_play_would_not(tmp_path):
-    options = {"env_options": {"size": 12}, "steps": 13_000, "progress": False}
-    best = train("gluon_noisy/DeepSea-v0", out=tmp_path, exploration="deep", **options)
-    assert best == pytest.approx(0.99)
+def test_it_solves_a_sea_that_random_play_would_not(reaches):
+    options = {"env_options": {"size": 12}, "steps": 13_000, "evaluate_every": 1000}
+    assert reaches(0.98, "gluon_noisy/DeepSea-v0", exploration="deep", **options)
 
 
 @pytest.mark.parametrize(

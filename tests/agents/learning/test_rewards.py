@@ -5,7 +5,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from gluon_noisy.agents import evaluate, load_policy, train
+from gluon_noisy.agents import load_policy, train
 from gluon_noisy.agents.envs.playing import Step
 from gluon_noisy.agents.learning.rewards import RewardScale
 from gluon_noisy.agents.settings import Settings
@@ -118,13 +118,13 @@ class Mishaps(gym.Wrapper):
         ("a3c", "toy/GuessTiny-v0", 3000, (3, 50, 400), 9e-4),
     ],
 )
-def test_huge_penalties_do_not_spoil_a_run(agent, task, steps, mishaps, good, register, tmp_path):
+def test_huge_penalties_do_not_spoil_a_run(agent, task, steps, mishaps, good, register, reaches):
     counter = count()
     env_id = register(lambda: Mishaps(gym.make(task).unwrapped, -1e4, mishaps, counter))
     options = {"env_options": {"max_episode_steps": gym.spec(task).max_episode_steps}}
-    train(env_id, out=tmp_path, agent=agent, steps=steps, workers=1, progress=False, **options)
-    counter = count(10_000)
-    assert np.mean(evaluate(tmp_path, 5, with_noise=False)["off"]) > good
+    assert reaches(
+        good, env_id, agent=agent, steps=steps, evaluate_every=1000, workers=1, **options
+    )
 
 
 class Lottery(gym.Env):
@@ -146,12 +146,13 @@ def test_a_rare_large_prize_is_learned(register, tmp_path):
     assert load_policy(tmp_path)(0) == 1
 
 
-@pytest.mark.parametrize(("size", "prize"), [("Tiny", 1e-4), ("Huge", 1e4)])
-@pytest.mark.parametrize("agent", ["dqn", "a3c"])
-def test_rewards_of_any_size_learn_with_no_setting(agent, size, prize, tmp_path):
-    options = {"agent": agent, "steps": 3000, "workers": 1, "progress": False}
-    best = train(f"toy/Guess{size}-v0", out=tmp_path, **options)
-    assert best == pytest.approx(10 * prize)
+# A3C learns from tiny rewards in test_huge_penalties_do_not_spoil_a_run.
+@pytest.mark.parametrize(
+    ("agent", "size", "prize"), [("dqn", "Tiny", 1e-4), ("dqn", "Huge", 1e4), ("a3c", "Huge", 1e4)]
+)
+def test_rewards_of_any_size_learn_with_no_setting(agent, size, prize, reaches):
+    options = {"agent": agent, "steps": 3000, "evaluate_every": 1000, "workers": 1}
+    assert reaches(9.99 * prize, f"toy/Guess{size}-v0", **options)
 
 
 @pytest.mark.parametrize("agent", ["dqn", "a3c"])

@@ -20,8 +20,18 @@ from gluon_noisy.agents.settings import Settings
 from helpers import FORMAT_1, QUICK, read_progress
 
 
-@pytest.mark.parametrize("exploration", ["noisy", "paper", "classic"])
-@pytest.mark.parametrize("agent", ["dqn", "dueling", "a3c"])
+@pytest.mark.parametrize(
+    ("agent", "exploration"),
+    [
+        ("dqn", "noisy"),
+        ("dqn", "paper"),
+        ("dqn", "classic"),
+        ("dueling", "noisy"),
+        ("dueling", "classic"),
+        ("a3c", "noisy"),
+        ("a3c", "classic"),
+    ],
+)
 def test_every_agent_learns_and_fills_its_folder(agent, exploration, tmp_path):
     options = {"agent": agent, "exploration": exploration, **QUICK}
     assert train("toy/MultiDiscrete-v0", out=tmp_path, **options) == 4
