@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Tests run side by side, and their matrices are too small to gain from threads.
@@ -23,6 +24,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 NEEDS_GPU = pytest.mark.skipif(mx.context.num_gpus() == 0, reason="needs a GPU")
+
+
+def pytest_collection_finish():
+    # Or the garbage collector keeps walking every module and test case.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

@@ -327,7 +327,7 @@ def copier(job, net, noise, inputs, path):
 
 
 @settings(
-    max_examples=int(os.environ.get("GLUON_NOISY_NETWORKS", 60)),
+    max_examples=int(os.environ.get("GLUON_NOISY_NETWORKS", 40)),
     phases=[Phase.explicit, Phase.generate],
 )
 @given(

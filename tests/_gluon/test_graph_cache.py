@@ -1,6 +1,7 @@
 """Cached graphs follow the noise mode, and Gluon's own export stays right."""
 
 import gc
+import itertools
 import weakref
 
 import mxnet as mx
@@ -156,31 +157,34 @@ def test_gluon_export_takes_the_current_mode_without_a_forward(kind, mode, tmp_p
     assert differ(net(X), net(X))
 
 
-SAMPLE_EXPORT = """
-prefix = sys.argv[1]
-x = mx.nd.load(prefix + ".input")[0]
-block = mx.gluon.SymbolBlock.imports(prefix + "-symbol.json", "data", prefix + "-0000.params")
-symbol, arguments, auxiliary = mx.model.load_checkpoint(prefix, 0)
-module = mx.mod.Module(symbol, label_names=None)
-module.bind([("data", x.shape)], for_training=False)
-module.set_params(arguments, auxiliary)
-def predict(x):
-    module.forward(mx.io.DataBatch([x]))
-    return module.get_outputs()[0]
-np.save(prefix, [[run(x).asnumpy() for _ in range(4000)] for run in (block, predict)])
+SAMPLE_EXPORTS = """
+for prefix in sys.argv[1:]:
+    x = mx.nd.load(prefix + ".input")[0]
+    block = mx.gluon.SymbolBlock.imports(prefix + "-symbol.json", "data", prefix + "-0000.params")
+    symbol, arguments, auxiliary = mx.model.load_checkpoint(prefix, 0)
+    module = mx.mod.Module(symbol, label_names=None)
+    module.bind([("data", x.shape)], for_training=False)
+    module.set_params(arguments, auxiliary)
+    def predict(x):
+        module.forward(mx.io.DataBatch([x]))
+        return module.get_outputs()[0]
+    np.save(prefix, [[run(x).asnumpy() for _ in range(4000)] for run in (block, predict)])
 """
 
 
-@pytest.mark.parametrize("per_sample", [False, True])
-def test_exported_weight_noise_has_the_right_variance_in_stock_mxnet(kind, per_sample, tmp_path):
-    noisy = layer(kind, use_bias=False, per_sample=per_sample)
-    net, prefix = execute(sequential(noisy), "static"), str(tmp_path / "net")
-    net(batch(100, 4))  # a batch for which the graph in use builds its weights
-    net.export(prefix)
-    mx.nd.save(f"{prefix}.input", [X])
-    run_stock_mxnet(SAMPLE_EXPORT, prefix)
-    for outputs in np.load(f"{prefix}.npy"):
-        np.testing.assert_allclose(outputs.var(0), output_variance(kind, noisy, X), rtol=0.12)
+def test_exported_weight_noise_has_the_right_variance_in_stock_mxnet(tmp_path):
+    variances = {}  # one process samples every export, since starting it takes seconds
+    for kind, per_sample in itertools.product(["independent", "factorised"], [False, True]):
+        noisy = layer(kind, use_bias=False, per_sample=per_sample)
+        net, prefix = execute(sequential(noisy), "static"), str(tmp_path / f"{kind}-{per_sample}")
+        net(batch(100, 4))  # a batch for which the graph in use builds its weights
+        net.export(prefix)
+        mx.nd.save(f"{prefix}.input", [X])
+        variances[prefix] = output_variance(kind, noisy, X)
+    run_stock_mxnet(SAMPLE_EXPORTS, *variances)
+    for prefix, variance in variances.items():
+        for outputs in np.load(f"{prefix}.npy"):
+            np.testing.assert_allclose(outputs.var(0), variance, rtol=0.12, err_msg=prefix)
 
 
 @pytest.mark.skipif(not mx.runtime.Features().is_enabled("MKLDNN"), reason="needs MKLDNN")

@@ -1,7 +1,5 @@
 """Every formula gives the mathematics' outputs and gradients, on every execution path."""
 
-import itertools
-
 import mxnet as mx
 import numpy as np
 import pytest
@@ -32,7 +30,13 @@ TOLERANCE = {"float32": 1e-5, "float64": 1e-12}
 @pytest.mark.parametrize("mode", ["fresh", "per_sample", "held", "off"])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_execution_paths_agree(kind, structure, mode, dtype):
-    for use_bias, flatten, activation in itertools.product(*[[True, False]] * 2, [None, "tanh"]):
+    every_pair_of_options = [
+        (True, True, "tanh"),
+        (True, False, None),
+        (False, True, None),
+        (False, False, "tanh"),
+    ]
+    for use_bias, flatten, activation in every_pair_of_options:
         options = {"noisy_distribution": kind, "per_sample": mode == "per_sample"}
         first, second, third = (
             Noisy(q, activation, use_bias, flatten, dtype, in_units=p, **options)

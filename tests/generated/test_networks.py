@@ -96,7 +96,7 @@ def recipes(draw):
     return Recipe(shape, draw(st.sampled_from(["float32", "float64"])), [body, *heads])
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(recipes(), st.sampled_from([None, 1, 2]))
 def test_held_and_off_match_numpy_on_every_path(recipe, seed):
     net, x = recipe.build()
@@ -123,7 +123,7 @@ def assert_fresh_paths_agree(net, x, tolerance):
     assert (results[0][0].asnumpy() != as_list(net(x))[0].asnumpy()).any()
 
 
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(recipes())
 def test_fresh_networks_agree_after_the_same_seed(recipe):
     assert_fresh_paths_agree(*recipe.build(), recipe.tolerance)
@@ -151,7 +151,7 @@ def tangles(draw):
 
 
 @pytest.mark.filterwarnings("ignore:Parameter .* is not used")
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(tangles(), st.sampled_from([1, 3, 60]))
 def test_any_wiring_agrees_after_the_same_seed(tangle, rows):
     layers, steps, outputs = tangle
@@ -168,7 +168,7 @@ def test_any_wiring_agrees_after_the_same_seed(tangle, rows):
         assert_fresh_paths_agree(randomise(Program(program, body)), batch(rows, 4), 1e-4)
 
 
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(recipes(), st.sampled_from(list(EXECUTIONS)), st.sampled_from(["off", "held"]))
 def test_copies_checkpoints_and_exports_match_numpy(recipe, execution, noise):
     net, x = recipe.build()

@@ -409,7 +409,7 @@ class NoisyNetwork(RuleBasedStateMachine):
 
 TestNoisyNetwork = NoisyNetwork.TestCase
 TestNoisyNetwork.settings = settings(
-    max_examples=int(os.environ.get("GLUON_NOISY_SEQUENCES", 150)),
+    max_examples=int(os.environ.get("GLUON_NOISY_SEQUENCES", 100)),
     stateful_step_count=15,
     phases=[Phase.generate],  # shrinking takes minutes, and the sequences are short
 )

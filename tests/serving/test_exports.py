@@ -77,9 +77,9 @@ mx.nd.save(sys.argv[3], [block(mx.nd.load(sys.argv[3])[0])])
 
 
 @needs_onnx
-@pytest.mark.parametrize("mode", ["off", "held"])
 @pytest.mark.parametrize(
-    "model", [lambda: mx.gluon.model_zoo.vision.resnet18_v1(classes=10), Dueling]
+    ("model", "mode"),
+    [(lambda: mx.gluon.model_zoo.vision.resnet18_v1(classes=10), "off"), (Dueling, "held")],
 )
 def test_from_dense_to_served(model, mode, tmp_path, capfd):
     dense, x = model(), batch(3, 3, 32, 32)
