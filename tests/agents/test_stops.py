@@ -1,5 +1,6 @@
 """Real processes and signals: a run never hangs, is saved at once, and leaves nothing behind."""
 
+import multiprocessing
 import os
 import shutil
 import signal
@@ -12,7 +13,7 @@ from pathlib import Path
 import pytest
 from matplotlib.image import imread
 
-from gluon_noisy.agents import resume, train
+from gluon_noisy.agents import resume, stops, train
 from gluon_noisy.agents.run.folder import RunFolder
 
 from helpers import QUICK, read_progress
@@ -100,6 +101,15 @@ def test_a3cs_workers_and_their_simulators_end_when_the_parent_is_killed(tmp_pat
         wait_until(lambda: int(subprocess.run(count, capture_output=True).stdout) == 2)
         process.kill()
     assert [file.name for file in (tmp_path / "run").iterdir()] == [".lock"]
+
+
+def test_a_process_that_is_forked_during_a_run_can_be_terminated():
+    helper = multiprocessing.get_context("fork").Process(target=time.sleep, args=[10])
+    with stops.deferred():
+        helper.start()
+        helper.terminate()
+        helper.join()
+    assert helper.exitcode == -signal.SIGTERM
 
 
 def test_a_stop_does_not_wait_for_an_evaluation(episode_lengths, tmp_path, monkeypatch):
