@@ -146,9 +146,9 @@ def test_a_rare_large_prize_is_learned(register, tmp_path):
     assert load_policy(tmp_path)(0) == 1
 
 
-# A3C learns from tiny rewards in test_huge_penalties_do_not_spoil_a_run.
+# A3C clips its gradients, so it would learn from huge rewards even without a scale.
 @pytest.mark.parametrize(
-    ("agent", "size", "prize"), [("dqn", "Tiny", 1e-4), ("dqn", "Huge", 1e4), ("a3c", "Huge", 1e4)]
+    ("agent", "size", "prize"), [("dqn", "Tiny", 1e-4), ("dqn", "Huge", 1e4), ("a3c", "Tiny", 1e-4)]
 )
 def test_rewards_of_any_size_learn_with_no_setting(agent, size, prize, reaches):
     options = {"agent": agent, "steps": 3000, "evaluate_every": 1000, "workers": 1}
